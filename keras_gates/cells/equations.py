@@ -1,0 +1,171 @@
+"""The form of cell that both engines run: two matrix products, then an elementwise `update`."""
+
+import collections
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from keras import ops, tree
+
+from keras_gates.framework.private import Tensor
+
+# While hooks listen, they are handed each step's (operands, product) and return the product.
+PRODUCT_LISTENER: contextvars.ContextVar[Callable[[list[Tensor], Tensor], Tensor] | None] = (
+    contextvars.ContextVar("product_listener", default=None)
+)
+
+
+class Equations:
+    """What a cell declares so that the engines can run it. `Cell` documents the members."""
+
+    gates: tuple[str, ...]
+    states: tuple[str, ...] = ("h",)
+    outputs: tuple[str, ...] | None = None
+    readout: Callable[..., Tensor] | None = None
+
+    def update(self, x: Any, r: Any, state: Any, w: Any) -> Any:
+        raise NotImplementedError(
+            f"{type(self).__name__} must define update(self, x, r, state, w) "
+            "and return its new states."
+        )
+
+    def unit_values(self) -> dict[str, Tensor]:
+        return {}
+
+    def call(self, inputs: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
+        """One step, for callers that drive the cell themselves."""
+        old = tree.flatten(states)
+        recurrence = Recurrence.of(self, type(self), inputs, old[0], training)
+        new = recurrence.step(recurrence.project(inputs), old)
+        output = recurrence.output(new)
+        if self.readout is not None:
+            output = self.readout(output, inputs)
+        return output, new if tree.is_nested(states) else new[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrence:
+    """A cell's equations, with the tensors that one call applies them to.
+
+    Attributes:
+        weights: "kernel", and those of "recurrent_kernel", "bias", "recurrent_bias" and
+            "unit_values" (stacked in the order of `unit_names`) that the cell has.
+        input_masks: dropout masks: none, one, or one for each gate.
+        recurrent_masks: the same for the state that enters the recurrent product.
+    """
+
+    cell: Any
+    equations: type[Equations]
+    weights: dict[str, Tensor]
+    unit_names: tuple[str, ...]
+    input_masks: list[Tensor]
+    recurrent_masks: list[Tensor]
+
+    @classmethod
+    def of(
+        cls, cell: Any, equations: type[Equations], x: Tensor, h: Tensor, training: bool
+    ) -> "Recurrence":
+        """Read `cell` for a call whose steps are shaped like `x` and `h`."""
+        weights = {
+            name: ops.copy(weight)  # a tensor, in the dtype that the layer computes in
+            for name in ("kernel", "recurrent_kernel", "bias")
+            if (weight := getattr(cell, name)) is not None
+        }
+        if "bias" in weights and len(weights["bias"].shape) == 2:
+            weights["bias"], weights["recurrent_bias"] = ops.unstack(weights["bias"])
+        values = equations.unit_values(cell)
+        if values:
+            weights["unit_values"] = ops.stack(list(map(ops.copy, values.values())))
+        input_masks, recurrent_masks = dropout_masks(cell, x, h, training)
+        if "recurrent_kernel" not in weights:
+            recurrent_masks = []
+        return cls(cell, equations, weights, tuple(values), input_masks, recurrent_masks)
+
+    @property
+    def output_indices(self) -> tuple[int, ...]:
+        states = self.equations.states
+        return tuple(states.index(name) for name in self.equations.outputs or states[:1])
+
+    def project(self, x: Tensor) -> Tensor:
+        """The input parts of one step or of a whole sequence, side by side."""
+        masks = [m if len(x.shape) == 2 else ops.expand_dims(m, 1) for m in self.input_masks]
+        parts = _product([x * mask for mask in masks] or [x], self.weights["kernel"])
+        return parts + self.weights["bias"] if "bias" in self.weights else parts
+
+    def recur(self, h: Tensor) -> Tensor | None:
+        """The recurrent parts, side by side."""
+        if "recurrent_kernel" not in self.weights:
+            return None
+        parts = recurrent_product(h, self.weights["recurrent_kernel"], self.recurrent_masks)
+        return parts + self.weights["recurrent_bias"] if "recurrent_bias" in self.weights else parts
+
+    def step(self, projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        return self.update(self.split(projected), self.split(self.recur(states[0])), states)
+
+    def split(self, parts: Tensor | None) -> list[Tensor]:
+        return [] if parts is None else ops.split(parts, len(self.equations.gates), axis=-1)
+
+    def update(
+        self,
+        x: Sequence[Tensor],
+        r: Sequence[Tensor],
+        states: Sequence[Tensor],
+        unit_values: Sequence[Tensor] | None = None,
+    ) -> list[Tensor]:
+        """The cell's `update`, from lists to a list."""
+        gates, names = self.equations.gates, self.equations.states
+        if unit_values is None:
+            unit_values = ops.unstack(self.weights["unit_values"]) if self.unit_names else []
+        new = self.equations.update(
+            self.cell,
+            _record("InputParts", gates)(*x),
+            _record("RecurrentParts", gates)(*r) if r else None,
+            _record("State", names)(*states),
+            _record("UnitWeights", self.unit_names)(*unit_values),
+        )
+        new = list(new) if isinstance(new, list | tuple) else [new]
+        if len(new) != len(names):
+            raise ValueError(
+                f"{type(self.cell).__name__}.update must return one tensor for each of "
+                f"states={names}, in that order. It returned {len(new)}."
+            )
+        return new
+
+    def output(self, states: Sequence[Tensor]) -> Tensor:
+        parts = [states[index] for index in self.output_indices]
+        return parts[0] if len(parts) == 1 else ops.concatenate(parts, axis=-1)
+
+
+def dropout_masks(
+    cell: Any, x: Tensor, h: Tensor, training: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    """This call's input and recurrent masks. As in Keras, a rate of 1 drops nothing."""
+    drop_input = training and 0 < cell.dropout < 1
+    drop_state = training and 0 < cell.recurrent_dropout < 1
+    return (
+        tree.flatten(cell.get_dropout_mask(x)) if drop_input else [],
+        tree.flatten(cell.get_recurrent_dropout_mask(h)) if drop_state else [],
+    )
+
+
+def recurrent_product(h: Tensor, kernel: Tensor, masks: Sequence[Tensor] = ()) -> Tensor:
+    """h · kernel under dropout, in view of the hooks."""
+    operands = [h * mask for mask in masks] or [h]
+    product = _product(operands, kernel)
+    listener = PRODUCT_LISTENER.get()
+    return listener(operands, product) if listener else product
+
+
+def _product(operands: list[Tensor], kernel: Tensor) -> Tensor:
+    """Each operand times its own share of the kernel's columns."""
+    if len(operands) == 1:
+        return ops.matmul(operands[0], kernel)
+    shares = ops.split(kernel, len(operands), axis=1)
+    return ops.concatenate(list(map(ops.matmul, operands, shares)), axis=-1)
+
+
+@functools.cache
+def _record(name: str, fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple(name, fields)

@@ -1,0 +1,1 @@
+"""The `keras-gates` command: arguments and printing."""

@@ -1,0 +1,63 @@
+"""Which engine runs a call, and why."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+import keras
+
+from keras_gates.framework import private
+from keras_gates.cells.equations import Recurrence
+from keras_gates.engines.scan import Scan
+
+if TYPE_CHECKING:
+    from keras_gates.engines.fused.program import Program
+
+ENGINES = ("auto", "fused", "portable")
+
+
+@dataclasses.dataclass(frozen=True)
+class Engine:
+    """The engine that ran a layer's latest call or trace: "fused" or "portable", and why."""
+
+    name: str
+    reason: str
+
+
+def checked_engine(engine: str) -> str:
+    if engine not in ENGINES:
+        raise ValueError(f"Argument `engine` must be one of {ENGINES}. Received: {engine!r}.")
+    return engine
+
+
+def fused_program(recurrence: Recurrence, scan: Scan) -> "Program | str":
+    """The program to run this call with, or the reason why it needs the portable engine."""
+    if keras.backend.backend() != "tensorflow":
+        return f"the fused engine needs the TensorFlow backend, not {keras.backend.backend()}"
+
+    import tensorflow as tf
+
+    from keras_gates.engines.fused.program import program_of
+
+    if (dtype := recurrence.weights["kernel"].dtype.name) not in ("float32", "float64"):
+        return f"the fused engine computes in float32 or float64, not {dtype}"
+    device = tf.DeviceSpec.from_string(getattr(recurrence.cell.kernel.value, "device", ""))
+    if device.device_type not in ("CPU", None):
+        return f"the fused engine runs on CPUs, and the layer is placed on a {device.device_type}"
+    if not tf.executing_eagerly() and (reason := _graph_objection(recurrence, scan)):
+        return reason
+    return program_of(recurrence)
+
+
+def _graph_objection(recurrence: Recurrence, scan: Scan) -> str | None:
+    """Kernels are called through Python, so only graphs known to stay in this process get them."""
+    if private.tracing_for_xla():
+        return "the call is being compiled by XLA"
+    tracer = private.tracer()
+    if tracer == "export":
+        return "the model is being exported"
+    if tracer == "keras" or scan.training or private.on_tape([scan.x, *recurrence.weights.values()]):
+        return None
+    return (
+        "an inference graph traced outside `predict` and `evaluate` may be exported, "
+        "so it holds only TensorFlow's own ops"
+    )

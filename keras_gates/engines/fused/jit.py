@@ -1,0 +1,50 @@
+"""Turns emitted code into a function that Python calls without holding the GIL."""
+
+import ctypes
+import threading
+from collections.abc import Mapping
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from keras_gates.engines.fused.ir import Code
+
+Argument = int | np.ndarray | None
+
+_compiling = threading.Lock()
+
+
+def optimised(code: Code) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = code.target
+    machine = llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, target.features, opt=2, jit=True
+    )
+    module = llvm.parse_assembly(code.finish())
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    # The loops are vectorised and tiled as emitted; these passes would only cost compile time.
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return module, machine
+
+
+class Kernel:
+    """A compiled function. It trusts its arguments: `runner` is what checks them."""
+
+    def __init__(self, code: Code) -> None:
+        with _compiling:
+            self._engine = llvm.create_mcjit_compiler(*optimised(code))
+            self._engine.finalize_object()
+        self.address: int = self._engine.get_function_address(code.name)
+        self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
+        self._names = tuple(code.arguments)
+        self._block = ctypes.c_int64 * len(self._names)
+
+    def __call__(self, arguments: Mapping[str, Argument]) -> None:
+        values = (arguments[name] for name in self._names)
+        words = (v.ctypes.data if isinstance(v, np.ndarray) else v or 0 for v in values)
+        self._function(self._block(*words))

@@ -1,0 +1,91 @@
+"""The portable engine: Keras ops in a scan, differentiated by the backend."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from keras import ops, tree
+
+from keras_gates.framework import private
+from keras_gates.framework.private import Tensor
+from keras_gates.cells.equations import PRODUCT_LISTENER, Recurrence
+from keras_gates.engines.probes import tap_product, tap_state
+from keras_gates.engines.scan import Result, Scan
+
+Step = Callable[[Tensor, Any], tuple[Tensor, Any]]
+
+
+def run(recurrence: Recurrence, scan: Scan) -> Result:
+    """Run a cell's equations, with the input product of all steps done at once."""
+
+    def step(projected: Tensor, states: Any) -> tuple[Tensor | None, list[Tensor]]:
+        return None, recurrence.step(projected, states)
+
+    return _scan(step, recurrence.project(without_padding(scan)), scan, recurrence.output)
+
+
+def run_cell(cell: Any, scan: Scan) -> Result:
+    """Run any Keras cell, through its `call`."""
+    options = {"training": scan.training} if private.takes_training(cell) else {}
+
+    def step(x: Tensor, states: Any) -> tuple[Tensor, Any]:
+        output, new = (cell if callable(cell) else cell.call)(x, states, **options)
+        return output, new if tree.is_nested(new) else [new]
+
+    return _scan(step, without_padding(scan), scan)
+
+
+def without_padding(scan: Scan) -> Tensor:
+    """The input, zero at masked steps: a NaN there would reach the weights' gradients."""
+    if scan.mask is None:
+        return scan.x
+    mask = ops.expand_dims(scan.mask, tuple(range(2, len(scan.x.shape))))
+    return ops.where(mask, scan.x, ops.zeros_like(scan.x))
+
+
+def _scan(
+    step: Step, x: Tensor, scan: Scan, output_of: Callable[[Any], Tensor] | None = None
+) -> Result:
+    """Loop `step` over time. With `output_of`, the outputs are read off the new states."""
+    if scan.probe is not None:
+        step, x = _probed(step, x, scan.probe)
+
+    def body(x: Tensor, states: Any) -> tuple[Tensor, Any]:
+        output, new = step(x, states)
+        return output_of(new) if output_of else output, new
+
+    last, outputs, states = private.scan(
+        body,
+        x,
+        scan.states,
+        go_backwards=scan.reverse,
+        mask=scan.mask,
+        unroll=scan.unroll,
+        input_length=x.shape[1],
+        zero_output_for_mask=scan.zero_masked,
+        return_all_outputs=scan.sequences,
+    )
+    return last, outputs, list(states)
+
+
+def _probed(step: Step, x: Tensor, probe: Tensor) -> tuple[Step, Tensor]:
+    """Carry the probe in extra columns of the input, and tap each new state with its own."""
+    shape, dtype, columns = tuple(x.shape[2:]), x.dtype, probe.shape[-1]
+    flat = ops.reshape(x, (*ops.shape(x)[:2], math.prod(shape)))
+
+    def probed_step(row: Tensor, states: Any) -> tuple[Tensor, Any]:
+        x, probes = ops.split(row, [math.prod(shape)], axis=-1)
+        *state_probes, weight_probe = ops.unstack(probes, columns, axis=-1)
+        listening = PRODUCT_LISTENER.set(functools.partial(tap_product, weight_probe))
+        try:
+            output, new = step(ops.cast(ops.reshape(x, (-1, *shape)), dtype), states)
+        finally:
+            PRODUCT_LISTENER.reset(listening)
+        parts = tree.flatten(new)
+        tapped = list(map(tap_state, parts, state_probes))
+        # Where the output is a state, the gradient that arrives through it is that state's too.
+        output = next((t for t, part in zip(tapped, parts, strict=True) if part is output), output)
+        return output, tree.pack_sequence_as(new, tapped)
+
+    return probed_step, ops.concatenate([ops.cast(flat, probe.dtype), probe], axis=-1)

@@ -1,0 +1,59 @@
+"""How hooks see inside a scan.
+
+An observer hands each scan a probe of zeros. The probe changes no value, and the engines return
+gradient norms in place of its gradient.
+"""
+
+import contextvars
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from keras import ops
+
+from keras_gates.framework.private import Tensor
+from keras_gates.engines.scan import Scan
+
+
+class Observer(Protocol):
+    def __call__(self, layer: Any, cell: Any, scan: Scan) -> Tensor | None:
+        """The probe for this scan, or None to leave it unobserved."""
+
+
+OBSERVER: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
+
+
+def norm(x: Tensor, axis: Any = -1) -> Tensor:
+    """The Euclidean norm, also where the squares leave the number range (1e-25 in float32)."""
+    if x.dtype not in ("float32", "float64"):
+        x = ops.cast(x, "float32")
+    largest = ops.max(ops.abs(x), axis=axis, keepdims=True)
+    scale = ops.where(ops.logical_and(largest > 0, ops.isfinite(largest)), largest, 1)
+    return ops.squeeze(scale * ops.sqrt(ops.sum(ops.square(x / scale), axis, keepdims=True)), axis)
+
+
+def tap_state(state: Tensor, probe: Tensor) -> Tensor:
+    return _tap(state, probe, [], lambda g: norm(g, tuple(range(1, len(g.shape)))))
+
+
+def tap_product(probe: Tensor, operands: list[Tensor], product: Tensor) -> Tensor:
+    """An example adds outer products to the kernel's gradient, so their norms factorise."""
+
+    def measure(g: Tensor, *operands: Tensor) -> Tensor:
+        parts = zip(operands, ops.split(g, len(operands), axis=-1), strict=True)
+        return norm(ops.stack([norm(operand) * norm(part) for operand, part in parts], axis=-1))
+
+    return _tap(product, probe, operands, measure)
+
+
+def _tap(value: Tensor, probe: Tensor, extras: list[Tensor], measure: Callable[..., Any]) -> Tensor:
+    """The identity on `value`. The probe's gradient is measure(value's gradient, *extras)."""
+
+    @ops.custom_gradient
+    def tap(value: Tensor, probe: Tensor, *extras: Tensor) -> tuple[Tensor, Callable[..., Any]]:
+        def gradient(g: Tensor) -> tuple[Tensor, ...]:
+            g = ops.convert_to_tensor(g)
+            return g, ops.cast(measure(g, *extras), probe.dtype), *map(ops.zeros_like, extras)
+
+        return ops.copy(value), gradient
+
+    return tap(value, probe, *extras)

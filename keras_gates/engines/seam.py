@@ -1,0 +1,153 @@
+"""The one seam between Keras' recurrent layers and the engines: `inner_loop`.
+
+Our layers override it. `accelerate` and the hooks put it on stock instances.
+"""
+
+import dataclasses
+import types
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from keras_gates.framework import private
+from keras_gates.framework.private import Tensor
+from keras_gates.cells.equations import Recurrence
+from keras_gates.cells.standard import equations_of
+from keras_gates.engines import cudnn, portable
+from keras_gates.engines.choice import Engine, fused_program
+from keras_gates.engines.probes import OBSERVER
+from keras_gates.engines.scan import Result, Scan
+
+_FUSED = Engine("fused", "an elementwise cell on a CPU, in a call that stays in this process")
+_STOCK_LOOPS = {kind.inner_loop for kind in (keras.layers.RNN, keras.layers.LSTM, keras.layers.GRU)}
+
+
+def inner_loop(
+    layer: Any, sequences: Tensor, initial_state: Any, mask: Any, training: bool = False
+) -> Result:
+    """Run the layer's cell, or each of its stacked cells in turn, and note the engine."""
+    mask = tree.flatten(mask)[0]
+    scan = Scan(
+        x=sequences,
+        states=list(initial_state) if tree.is_nested(initial_state) else [initial_state],
+        mask=None if mask is None else _as_steps(mask),
+        reverse=layer.go_backwards,
+        sequences=layer.return_sequences,
+        zero_masked=layer.zero_output_for_mask,
+        unroll=layer.unroll,
+        training=bool(training),
+    )
+    if type(layer.cell) is keras.layers.StackedRNNCells:
+        result, engine = _run_stack(layer, scan)
+    else:
+        result, engine = _run(layer, layer.cell, scan)
+    object.__setattr__(layer, "last_engine", engine)
+    return result
+
+
+def attach(layer: Any) -> bool:
+    """Send a stock layer's loop through the seam. False if it has a loop of its own already."""
+    if type(layer).inner_loop not in _STOCK_LOOPS or "inner_loop" in vars(layer):
+        return False
+    vars(layer)["inner_loop"] = types.MethodType(inner_loop, layer)
+    return True
+
+
+def detach(layer: Any) -> None:
+    del vars(layer)["inner_loop"]
+    vars(layer).pop("last_engine", None)
+
+
+def _as_steps(mask: Tensor) -> Tensor:
+    mask = ops.cast(mask, "bool")
+    return ops.squeeze(mask, -1) if len(mask.shape) == 3 else mask
+
+
+def _run_stack(layer: Any, scan: Scan) -> tuple[Result, Engine]:
+    cells, states, engines = layer.cell.cells, [], []
+    for index, (cell, state) in enumerate(zip(cells, scan.states, strict=True)):
+        own = dataclasses.replace(
+            scan,
+            states=list(state) if tree.is_nested(state) else [state],
+            sequences=scan.sequences or index < len(cells) - 1,
+        )
+        (last, outputs, final), engine = _run(layer, cell, own)
+        states.append(final if tree.is_nested(state) else final[0])
+        engines.append(engine)
+        if index < len(cells) - 1:  # the next cell reads the outputs in the input's order
+            scan = dataclasses.replace(scan, x=ops.flip(outputs, 1) if scan.reverse else outputs)
+    return (last, outputs, states), next((e for e in engines if e != _FUSED), _FUSED)
+
+
+def _run(layer: Any, cell: Any, scan: Scan) -> tuple[Result, Engine]:
+    if observer := OBSERVER.get():
+        scan = dataclasses.replace(scan, probe=observer(layer, cell, scan))
+    recurrence = None
+    if equations := equations_of(cell):
+        x, *states = (ops.cast(t, cell.compute_dtype) for t in (scan.x, *scan.states))
+        scan = dataclasses.replace(scan, x=x, states=states)
+        step = x[:, 0] if scan.training and cell.dropout else None
+        recurrence = Recurrence.of(cell, equations, step, states[0], scan.training)
+
+    wish = getattr(layer, "engine", "auto")
+    if wish == "portable":
+        verdict: Any = 'the layer was built with engine="portable"'
+    elif getattr(layer, "use_cudnn", False) is True:
+        verdict = "the layer was built with use_cudnn=True"
+    elif recurrence is None:
+        verdict = f"{_describe(cell)} is not an elementwise update after two matrix products"
+    else:
+        verdict = fused_program(recurrence, scan)
+
+    if not isinstance(verdict, str):
+        from keras_gates.engines.fused import op
+
+        assert recurrence is not None
+        return _read_out(cell, scan, op.run(verdict, recurrence, scan)), _FUSED
+    if wish == "fused":
+        raise ValueError(
+            f'Layer "{layer.name}" has engine="fused", but {verdict}. '
+            'Use engine="auto" to run such calls on the portable engine.'
+        )
+    return _run_portably(layer, cell, recurrence, scan), Engine("portable", verdict)
+
+
+def _describe(cell: Any) -> str:
+    return type(cell).__name__ + " with reset_after=False" * (not getattr(cell, "reset_after", True))
+
+
+def _run_portably(layer: Any, cell: Any, recurrence: Recurrence | None, scan: Scan) -> Result:
+    def loop() -> Result:
+        if recurrence is None:
+            return portable.run_cell(cell, scan)
+        return _read_out(cell, scan, portable.run(recurrence, scan))
+
+    insists = getattr(layer, "use_cudnn", False) is True
+    if scan.probe is None and (insists or (private.has_cudnn(layer) and cell.implementation == 2)):
+        return cudnn.run(layer, scan, loop)
+    return loop()
+
+
+def _read_out(cell: Any, scan: Scan, result: Result) -> Result:
+    """Apply the cell's `readout`, if it has one, to all steps at once."""
+    if getattr(cell, "readout", None) is None:
+        return result
+    last, outputs, states = result
+    x = _shown_inputs(scan)
+    last = cell.readout(last, x[:, -1])
+    return last, cell.readout(outputs, x) if scan.sequences else last, states
+
+
+def _shown_inputs(scan: Scan) -> Tensor:
+    """At each step of the output, the input of the step whose output is shown there, or zeros."""
+    x = portable.without_padding(scan)
+    x = ops.flip(x, 1) if scan.reverse else x
+    if scan.mask is None or scan.zero_masked:
+        return x
+    real = ops.cast(ops.flip(scan.mask, 1) if scan.reverse else scan.mask, "int32")
+    length = ops.shape(real)[1]
+    real_first = ops.argsort(ops.arange(length) + (1 - real) * length, axis=1)
+    seen = ops.cumsum(real, axis=1)
+    latest = ops.take_along_axis(real_first, ops.maximum(seen - 1, 0), axis=1)
+    return ops.take_along_axis(x, (latest * ops.minimum(seen, 1))[..., None], axis=1)

@@ -1,0 +1,1 @@
+"""Gradient norms at every time step, in `fit` and on a tape."""

@@ -1,0 +1,1 @@
+"""Measurements on a model, returned as plain data."""

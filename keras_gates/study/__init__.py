@@ -1,0 +1,1 @@
+"""Training architectures on tasks, and comparing them."""

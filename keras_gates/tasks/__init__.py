@@ -1,0 +1,1 @@
+"""Sequence tasks, prepared through TensorFlow Datasets."""
