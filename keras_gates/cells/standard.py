@@ -6,8 +6,9 @@ import keras
 
 from keras_gates.framework.private import Tensor
 from keras_gates.cells.equations import Equations
+from keras_gates.framework.saving import register
 
-register = keras.saving.register_keras_serializable("keras_gates")
+
 
 
 @register

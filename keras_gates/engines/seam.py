@@ -17,6 +17,7 @@ from keras_gates.cells.standard import equations_of
 from keras_gates.engines import cudnn, portable
 from keras_gates.engines.choice import Engine, fused_program
 from keras_gates.engines.probes import OBSERVER
+from keras_gates.engines.readout import read_out
 from keras_gates.engines.scan import Result, Scan
 
 _FUSED = Engine("fused", "an elementwise cell on a CPU, in a call that stays in this process")
@@ -104,7 +105,7 @@ def _run(layer: Any, cell: Any, scan: Scan) -> tuple[Result, Engine]:
         from keras_gates.engines.fused import op
 
         assert recurrence is not None
-        return _read_out(cell, scan, op.run(verdict, recurrence, scan)), _FUSED
+        return read_out(cell, scan, op.run(verdict, recurrence, scan)), _FUSED
     if wish == "fused":
         raise ValueError(
             f'Layer "{layer.name}" has engine="fused", but {verdict}. '
@@ -121,33 +122,9 @@ def _run_portably(layer: Any, cell: Any, recurrence: Recurrence | None, scan: Sc
     def loop() -> Result:
         if recurrence is None:
             return portable.run_cell(cell, scan)
-        return _read_out(cell, scan, portable.run(recurrence, scan))
+        return read_out(cell, scan, portable.run(recurrence, scan))
 
     insists = getattr(layer, "use_cudnn", False) is True
     if scan.probe is None and (insists or (private.has_cudnn(layer) and cell.implementation == 2)):
         return cudnn.run(layer, scan, loop)
     return loop()
-
-
-def _read_out(cell: Any, scan: Scan, result: Result) -> Result:
-    """Apply the cell's `readout`, if it has one, to all steps at once."""
-    if getattr(cell, "readout", None) is None:
-        return result
-    last, outputs, states = result
-    x = _shown_inputs(scan)
-    last = cell.readout(last, x[:, -1])
-    return last, cell.readout(outputs, x) if scan.sequences else last, states
-
-
-def _shown_inputs(scan: Scan) -> Tensor:
-    """At each step of the output, the input of the step whose output is shown there, or zeros."""
-    x = portable.without_padding(scan)
-    x = ops.flip(x, 1) if scan.reverse else x
-    if scan.mask is None or scan.zero_masked:
-        return x
-    real = ops.cast(ops.flip(scan.mask, 1) if scan.reverse else scan.mask, "int32")
-    length = ops.shape(real)[1]
-    real_first = ops.argsort(ops.arange(length) + (1 - real) * length, axis=1)
-    seen = ops.cumsum(real, axis=1)
-    latest = ops.take_along_axis(real_first, ops.maximum(seen - 1, 0), axis=1)
-    return ops.take_along_axis(x, (latest * ops.minimum(seen, 1))[..., None], axis=1)

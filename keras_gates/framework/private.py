@@ -3,12 +3,18 @@
 They move between minor releases, so each one has a test in tests/test_private.py.
 """
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
+import keras
 from keras.src import backend
+from keras.src.backend.common.autocast_scope import AutocastScope
 from keras.src.backend.common.masking import get_keras_mask
 from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell as DropoutRNNCell
+
+from keras_gates.framework.patching import overridden
 
 Tensor = Any  # of whichever backend is in use
 
@@ -40,15 +46,53 @@ def has_cudnn(layer: Any) -> bool:
     return backend.backend() == "tensorflow" and backend.rnn.cudnn_ok(*settings, **reset_after)
 
 
+def optimized_variables(optimizer: Any) -> list[Any]:
+    return optimizer._trainable_variables
+
+
+@contextlib.contextmanager
+def computing_in(model: Any, dtype: str) -> Iterator[None]:
+    """Make every layer compute in `dtype`. As in mixed precision, weights are cast when read."""
+    with contextlib.ExitStack() as changes:
+        for layer in [model, *sublayers(model, recursive=True)]:
+            if keras.backend.is_float_dtype(layer.compute_dtype):
+                policy = keras.DTypePolicy(layer.variable_dtype)
+                policy._compute_dtype = dtype
+                changes.enter_context(overridden(layer, "_dtype_policy", policy))
+            functional = getattr(layer, "_functional", None) or layer
+            for tensor in getattr(functional, "_inputs", None) or ():
+                if keras.backend.is_float_dtype(tensor.dtype):
+                    changes.enter_context(overridden(tensor, "_dtype", dtype))
+        yield
+
+
+def in_layer_scope(layer: Any) -> contextlib.AbstractContextManager[None]:
+    """Read weights in the layer's compute dtype, as its own `call` would."""
+    return AutocastScope(layer.compute_dtype)
+
+
+def logits_behind(output: Tensor) -> Tensor | None:
+    """The argument of the Keras softmax or sigmoid that `output` came from."""
+    return getattr(output, "_keras_logits", None)
+
+
+def _callers() -> Iterator[tuple[str, str]]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame.f_globals.get("__name__") or "", frame.f_code.co_name
+
+
+def called_for_unit_forget_bias() -> bool:
+    """Whether an LSTM is asking its bias initialiser for the gates around the forget gate only."""
+    return ("keras.src.layers.rnn.lstm", "bias_initializer") in _callers()
+
+
 def tracer() -> str | None:
     """Who is tracing the current graph: "export", "keras" (fit, evaluate, predict) or neither.
 
     Nothing but the call stack tells an export from any other trace.
     """
-    modules = set()
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        modules.add(frame.f_globals.get("__name__") or "")
+    modules = {module for module, _ in _callers()}
     if any(module.startswith(_EXPORTERS) for module in modules):
         return "export"
     return "keras" if "keras.src.backend.tensorflow.trainer" in modules else None

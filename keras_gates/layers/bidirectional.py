@@ -6,7 +6,7 @@ import keras
 from keras import tree
 
 from keras_gates.framework.private import Tensor
-from keras_gates.cells.standard import register
+from keras_gates.framework.saving import register
 from keras_gates.engines import seam
 from keras_gates.engines.choice import Engine, checked_engine
 from keras_gates.layers.base import Recurrent, mask_for

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 
 from keras_gates.framework.private import Tensor
-from keras_gates.cells.standard import register
+from keras_gates.framework.saving import register
 
 
 @register

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import keras
 
-from keras_gates.cells.standard import register
+from keras_gates.framework.saving import register
 from keras_gates.layers.base import Recurrent
 
 Layer = TypeVar("Layer", bound=type)

@@ -1,0 +1,185 @@
+"""`Cell`, the class to write a fused cell with, and the weights that all our cells share."""
+
+import keyword
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_gates.cells.equations import Equations, dropout_masks, recurrent_product
+from keras_gates.framework.private import DropoutRNNCell, Tensor
+
+_KINDS = {
+    "initializer": keras.initializers,
+    "regularizer": keras.regularizers,
+    "constraint": keras.constraints,
+}
+_WEIGHT_OPTIONS = [f"{w}_{kind}" for w in ("kernel", "recurrent", "bias") for kind in _KINDS]
+
+
+class WeightedCell(keras.Layer, DropoutRNNCell):
+    """A cell with a kernel, a recurrent kernel and a bias, configured as Keras' own are."""
+
+    gates: tuple[str, ...] = ("h",)
+    states: tuple[str, ...] = ("h",)
+    recurrent = True
+    gate_bias: dict[str, float] = {}
+    settings: tuple[str, ...] = ()
+
+    def __init__(
+        self,
+        units: int,
+        *,
+        use_bias: bool = True,
+        dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        options = {
+            "kernel_initializer": "glorot_uniform",
+            "recurrent_initializer": "orthogonal",
+            "bias_initializer": "zeros",
+        } | {name: kwargs.pop(name) for name in _WEIGHT_OPTIONS if name in kwargs}
+        super().__init__(**kwargs)
+        self.units, self.use_bias, self.seed = at_least_one("units", units), use_bias, seed
+        for name in _WEIGHT_OPTIONS:
+            setattr(self, name, _KINDS[name.split("_")[1]].get(options.get(name)))
+        if not (0 <= dropout < 1 and 0 <= recurrent_dropout < 1):
+            raise ValueError(
+                "Arguments `dropout` and `recurrent_dropout` must be from 0 to under 1. "
+                f"Received: dropout={dropout}, recurrent_dropout={recurrent_dropout}."
+            )
+        self.dropout, self.recurrent_dropout = dropout, recurrent_dropout
+        self.seed_generator = keras.random.SeedGenerator(seed)
+
+    @property
+    def state_size(self) -> list[int]:
+        return [self.units] * len(self.states)
+
+    @property
+    def output_size(self) -> int:
+        return self.units
+
+    def get_initial_state(self, batch_size: int | None = None) -> list[Tensor]:
+        return [ops.zeros((batch_size, size), self.compute_dtype) for size in self.state_size]
+
+    def build(self, input_shape: tuple[int, ...]) -> None:
+        width = len(self.gates) * self.units
+        self.kernel = self.add_matrix("kernel", (input_shape[-1], width), like="kernel")
+        self.recurrent_kernel = self.bias = None
+        if self.recurrent:
+            self.recurrent_kernel = self.add_matrix("recurrent_kernel", (self.units, width))
+        if self.use_bias:
+            self.bias = self.add_matrix("bias", (width,), like="bias", initializer=self._new_bias)
+
+    def add_matrix(
+        self, name: str, shape: tuple[int, ...], like: str = "recurrent", **overrides: Any
+    ) -> keras.Variable:
+        """A weight with the initialiser, regulariser and constraint of the one it is `like`."""
+        options = {kind: getattr(self, f"{like}_{kind}") for kind in _KINDS} | overrides
+        return self.add_weight(shape=shape, name=name, **options)
+
+    def _new_bias(self, shape: tuple[int, ...], dtype: str | None = None) -> Tensor:
+        offsets = np.repeat([self.gate_bias.get(gate, 0.0) for gate in self.gates], self.units)
+        return self.bias_initializer(shape, dtype) + ops.convert_to_tensor(offsets, dtype)
+
+    def parts(self, x: Tensor, h: Tensor, training: bool) -> Tensor:
+        """x · kernel + h · recurrent_kernel + bias, under dropout."""
+        input_masks, recurrent_masks = dropout_masks(self, x, h, training)
+        total = ops.matmul(x * input_masks[0] if input_masks else x, self.kernel)
+        total += recurrent_product(h, self.recurrent_kernel, recurrent_masks)
+        return total + self.bias if self.use_bias else total
+
+    def get_config(self) -> dict[str, Any]:
+        names = ["units", "use_bias", "dropout", "recurrent_dropout", "seed", *self.settings]
+        config = {name: getattr(self, name) for name in names + _WEIGHT_OPTIONS}
+        for name in _WEIGHT_OPTIONS:
+            config[name] = _KINDS[name.split("_")[1]].serialize(config[name])
+        if "activation" in config:
+            config["activation"] = keras.activations.serialize(config["activation"])
+        return super().get_config() | config
+
+
+class Cell(Equations, WeightedCell):
+    """Subclass this and write `update`; `kg.RNN` fuses it, and hooks and reach see inside it.
+
+    Example:
+        class MinimalGatedCell(kg.Cell):
+            gates = ("f", "h")
+
+            def update(self, x, r, state, w):
+                f = ops.sigmoid(x.f + r.f)
+                return f * state.h + (1 - f) * ops.tanh(x.h + r.h)
+
+    `update` is elementwise, and returns the new states in the order of `states`. Its arguments are
+    named tuples: by gate, `x` = input · kernel + bias and `r` = first state · recurrent kernel;
+    the old `state` by part; and the per-unit weights `w`.
+
+    Attributes:
+        gates: names for the blocks of the kernels and the bias, in the order of their columns.
+        states: names for the parts of the state. Default: ("h",).
+        outputs: the parts that make the output, side by side. Default: the first.
+        recurrent: False for a cell without a recurrent kernel, whose `r` is None.
+        unit_weights: weights with one entry a unit, as name -> initialiser, or name -> dict of
+            arguments to `add_weight`. Override `unit_values` to hand `update` functions of them,
+            worked out once a call.
+        gate_bias: gate -> a number added to its initial bias.
+        settings: your own constructor's arguments, kept as attributes, to be saved with the cell.
+        readout: an optional method `(outputs, inputs)`, applied to all steps after the recurrence.
+
+    Args:
+        units: the width of each state part.
+        **kwargs: `use_bias`, `dropout`, `recurrent_dropout`, `seed`, and the initialisers,
+            regularisers and constraints of `keras.layers.LSTMCell`.
+    """
+
+    unit_weights: Any = {}
+
+    def __init__(self, units: int, **kwargs: Any) -> None:
+        super().__init__(units, **kwargs)
+        for attribute, names in {"gates": self.gates, "states": self.states}.items():
+            if not isinstance(names, tuple) or not names or not _are_fields(names):
+                raise ValueError(
+                    f"{type(self).__name__}.{attribute} must be a tuple of distinct Python names, "
+                    f'such as ("h",). Received: {names!r}.'
+                )
+        for attribute, known in {"outputs": self.states, "gate_bias": self.gates}.items():
+            if unknown := set(getattr(self, attribute) or ()) - set(known):
+                raise ValueError(
+                    f"{type(self).__name__}.{attribute} names {sorted(unknown)}, "
+                    f"which is not among {known}."
+                )
+
+    @property
+    def output_size(self) -> int:
+        return self.units * len(self.outputs or self.states[:1])
+
+    def build(self, input_shape: tuple[int, ...]) -> None:
+        super().build(input_shape)
+        added = {}
+        for name, options in self.unit_weights.items():
+            if not isinstance(options, dict):
+                options = {"initializer": options}
+            added[name] = self.add_weight(shape=(self.units,), name=name, **options)
+        self.unit_variables = added
+
+    def unit_values(self) -> dict[str, Tensor]:
+        return {name: self.unit_variables[name] for name in sorted(self.unit_variables)}
+
+
+def at_least_one(name: str, count: int) -> int:
+    if not isinstance(count, int | np.integer) or count < 1:
+        raise ValueError(f"Argument `{name}` must be a positive integer. Received: {count!r}.")
+    return int(count)
+
+
+def fixed(values: np.ndarray) -> Any:
+    """An initialiser that returns `values`."""
+    return lambda shape, dtype=None: ops.convert_to_tensor(values, dtype)
+
+
+def _are_fields(names: tuple[str, ...]) -> bool:
+    valid = (n.isidentifier() and not keyword.iskeyword(n) and n[0] != "_" for n in names)
+    return len(set(names)) == len(names) and all(valid)

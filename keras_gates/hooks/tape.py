@@ -1,0 +1,97 @@
+"""Per-time-step gradient norms in a training loop of your own."""
+
+import contextlib
+import math
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_gates.framework.private import Tensor
+from keras_gates.hooks.watch import Sighting, Watch, require_sightings
+
+
+class GradientTape(tf.GradientTape):
+    """A `tf.GradientTape` that also finds the gradient's norm at every time step.
+
+    Example:
+        with kg.GradientTape(model) as tape:
+            loss = model.compute_loss(x, y, model(x, training=True))
+        gradients = tape.gradient(loss, model.trainable_weights)
+        tape.norms["lstm"]["c"]  # (batch, time)
+
+    Args:
+        model: the model or layer whose recurrent layers are followed, stock or ours.
+        optimizer: if the target is `optimizer.scale_loss(loss)`, pass it to get unscaled norms.
+    """
+
+    def __init__(
+        self,
+        model: keras.Layer,
+        persistent: bool = False,
+        watch_accessed_variables: bool = True,
+        *,
+        optimizer: keras.Optimizer | None = None,
+    ) -> None:
+        super().__init__(persistent, watch_accessed_variables)
+        self.seen = Watch(model, self._follow)
+        self._optimizer, self._loss_scale = optimizer, None
+        self._watching = contextlib.ExitStack()
+
+    def _follow(self, sighting: Sighting) -> Tensor:
+        self.watch(sighting.probe)
+        return sighting.probe
+
+    def __enter__(self) -> "GradientTape":
+        super().__enter__()
+        self._watching.enter_context(self.seen.active())
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._watching.close()
+        super().__exit__(*exception)
+
+    def reset(self) -> None:
+        super().reset()
+        self.seen.sightings.clear()
+
+    def gradient(self, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self.seen.can_see():  # `jacobian` calls this from a graph of its own
+            return super().gradient(target, sources, *args, **kwargs)
+        probes = [sighting.probe for sighting in self.seen.sightings]
+        gradients, norms = super().gradient(target, (sources, probes), *args, **kwargs)
+        for sighting, found in zip(self.seen.sightings, norms, strict=True):
+            sighting.norms = found
+        self._loss_scale = self._optimizer.scale_loss(1.0) if self._optimizer else 1.0
+        return gradients
+
+    @property
+    def norms(self) -> dict[str, dict[str, Tensor]]:
+        """By layer and state part, ‖∂target/∂state‖ as (batch, time). Padded steps are NaN."""
+        return {
+            name: dict(zip(sighting.parts, self._columns(sighting), strict=False))
+            for name, sighting in self._sightings().items()
+        }
+
+    @property
+    def shares(self) -> dict[str, Tensor]:
+        """By layer, each step's share of an example's gradient of the recurrent kernel."""
+        shares = {}
+        for name, sighting in self._sightings().items():
+            sizes = self._columns(sighting)[-1]
+            real = tf.where(tf.math.is_nan(sizes), tf.zeros_like(sizes), sizes)
+            shares[name] = sizes / tf.reduce_sum(real, axis=1, keepdims=True)
+        return shares
+
+    def _sightings(self) -> dict[str, Sighting]:
+        require_sightings(self.seen)
+        if self._loss_scale is None:
+            raise RuntimeError("There are no norms yet. Call `tape.gradient(loss, ...)` first.")
+        return self.seen.by_name()
+
+    def _columns(self, sighting: Sighting) -> list[Tensor]:
+        norms = sighting.norms_or_zeros()
+        norms /= tf.cast(self._loss_scale, norms.dtype)
+        if sighting.scan.mask is not None:
+            norms = tf.where(sighting.scan.mask[..., None], norms, tf.cast(math.nan, norms.dtype))
+        return tf.unstack(norms, len(sighting.parts) + 1, axis=-1)

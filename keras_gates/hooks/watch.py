@@ -1,0 +1,104 @@
+"""Following every recurrent layer of a model through one pass."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_gates.cells.standard import state_names
+from keras_gates.engines import seam
+from keras_gates.engines.probes import OBSERVER
+from keras_gates.engines.scan import Scan
+from keras_gates.framework.private import Tensor
+from keras_gates.layers.whole_model import recurrent_layers
+
+
+@dataclasses.dataclass
+class Sighting:
+    """One cell's pass over a batch. `norms` is its probe's gradient, once that has been taken."""
+
+    name: str
+    cell: Any
+    scan: Scan
+    probe: Tensor
+    norms: Tensor | None = None
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return state_names(self.cell, len(keras.tree.flatten(self.scan.states)))
+
+    def norms_or_zeros(self) -> Tensor:
+        return tf.zeros_like(self.probe) if self.norms is None else self.norms
+
+
+class Watch:
+    """Hands a probe to each recurrent layer that runs inside `with watch.active()`.
+
+    Args:
+        follow: makes a sighting's probe one whose gradient will be taken.
+    """
+
+    def __init__(self, model: keras.Layer, follow: Callable[[Sighting], Tensor]) -> None:
+        require_tensorflow()
+        self.model, self.follow = model, follow
+        self.sightings: list[Sighting] = []
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator["Watch"]:
+        """Stock layers go through the seam for this long only."""
+        self._graph = tf.compat.v1.get_default_graph()
+        self._names = {layer: name for name, layer in recurrent_layers(self.model).items()}
+        attached = [layer for layer in self._names if seam.attach(layer)]
+        observing = OBSERVER.set(self._observe)
+        try:
+            yield self
+        finally:
+            OBSERVER.reset(observing)
+            for layer in attached:
+                seam.detach(layer)
+
+    def can_see(self) -> bool:
+        """Tensors of a nested graph (a `tf.function`, loop or branch) can't be carried out of it."""
+        return tf.compat.v1.get_default_graph() is self._graph
+
+    def _observe(self, layer: Any, cell: Any, scan: Scan) -> Tensor | None:
+        if layer not in self._names or not self.can_see():
+            return None
+        name = self._names[layer] + ("" if cell is layer.cell else f"/{cell.name}")
+        shape = (*tf.unstack(tf.shape(scan.x)[:2]), len(keras.tree.flatten(scan.states)) + 1)
+        dtype = "float64" if getattr(cell, "compute_dtype", None) == "float64" else "float32"
+        sighting = Sighting(name, cell, scan, tf.zeros(shape, dtype))
+        self.sightings.append(sighting)
+        return self.follow(sighting)
+
+    def by_name(self) -> dict[str, Sighting]:
+        """A layer's first call goes by its name, and later ones by "name.2" and so on.
+
+        Calls that no gradient reached are left out, unless that is true of all the layer's calls.
+        """
+        found = {}
+        for name in dict.fromkeys(sighting.name for sighting in self.sightings):
+            calls = [sighting for sighting in self.sightings if sighting.name == name]
+            reached = [call for call in calls if call.norms is not None] or calls[:1]
+            found |= {f"{name}.{n}" if n > 1 else name: call for n, call in enumerate(reached, 1)}
+        return found
+
+
+def require_tensorflow() -> None:
+    if keras.backend.backend() != "tensorflow":
+        raise RuntimeError(
+            f"This needs Keras' TensorFlow backend, and the backend is {keras.backend.backend()}. "
+            "Set KERAS_BACKEND=tensorflow before importing Keras."
+        )
+
+
+def require_sightings(watch: Watch) -> None:
+    if not watch.sightings:
+        raise ValueError(
+            f'No recurrent layer of "{watch.model.name}" ran in view of the hooks. They see layers '
+            "that subclass `keras.layers.RNN` and are called directly: not from inside a further "
+            "`tf.function`, `tf.while_loop` or `tf.cond`."
+        )
