@@ -13,5 +13,5 @@ def overridden(instance: Any, name: str, value: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        del attributes[name]
+        attributes.pop(name, None)
         attributes.update(before)

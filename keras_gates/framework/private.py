@@ -60,9 +60,10 @@ def computing_in(model: Any, dtype: str) -> Iterator[None]:
                 policy._compute_dtype = dtype
                 changes.enter_context(overridden(layer, "_dtype_policy", policy))
             functional = getattr(layer, "_functional", None) or layer
-            for tensor in getattr(functional, "_inputs", None) or ():
-                if keras.backend.is_float_dtype(tensor.dtype):
-                    changes.enter_context(overridden(tensor, "_dtype", dtype))
+            declared = getattr(functional, "_inputs", None) or []
+            for entry in [layer] if isinstance(layer, keras.layers.InputLayer) else declared:
+                if keras.backend.is_float_dtype(entry.dtype):
+                    changes.enter_context(overridden(entry, "_dtype", dtype))
         yield
 
 
@@ -110,6 +111,16 @@ def on_tape(tensors: list[Tensor]) -> bool:
     from tensorflow.python.eager import record
 
     return record.should_record_backprop(tensors)
+
+
+def has_stock_gradient(op: Any) -> bool:
+    """Whether a `tf.custom_gradient` is TensorFlow's own exact one, as for silu and float64 tanh."""
+    from tensorflow.python.framework.ops import get_gradient_function
+
+    function = get_gradient_function(op)
+    for name in ("tape_grad_fn", "grad_fn"):
+        function = inspect.getclosurevars(function).nonlocals.get(name, function)
+    return function.__module__ in ("tensorflow.python.ops.math_ops", "tensorflow.python.ops.nn_impl")
 
 
 def forbid_saving(reason: str) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gates.engines.fused.expression import Expr, apply, constant, sign, where
+from keras_gates.framework import private
 
 
 class Unfusable(Exception):
@@ -124,9 +125,8 @@ def _translate(tensor: tf.Tensor, read: Callable[[tf.Tensor], Expr], dtype: str)
         if op.inputs[0].dtype == tf.bool:
             return where(x, 1, 0)
         return _COMPOSITES["NotEqual"](x, 0) if tensor.dtype == tf.bool else x
-    if kind == "IdentityN":  # a custom gradient; that of `silu` is the true one
-        value, x = read(op.inputs[0]), read(op.inputs[1])
-        if value is x * apply("sigmoid", constant(1) * x):
-            return value
-        raise Unfusable("it has a custom gradient")
+    if kind == "IdentityN":
+        if not private.has_stock_gradient(op):
+            raise Unfusable("it has a custom gradient")
+        return read(op.inputs[tensor.value_index])
     raise Unfusable(f"it uses {kind}, which is not among the elementwise ops of the kernels")

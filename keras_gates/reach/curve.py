@@ -1,0 +1,138 @@
+"""`Reach`: gradient norm against lag, and the numbers that sum it up."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from keras_gates.reach import magnitudes, readings
+
+HELD_SHARE = 0.99
+_TAIL = 0.2  # the far fifth of an example's window
+_CENSORING_TAIL_SHARE = 0.01
+_SUSTAINED_TAIL_SHARE = 0.03  # a steady fall of about 30× over the window leaves this much
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Reach:
+    """How the gradient of one position's output depends on the lag. Print it for a reading.
+
+    Attributes:
+        lags: real steps back from the position; negative where the model looks ahead.
+        log10_norm: by lag, the median over examples. −inf where the gradient is exactly 0, and NaN
+            where it is outside the range that can be read.
+        quartiles: (2, lags), the lower and upper quartiles of the same.
+        counts: by lag, how many examples have it.
+        out_of_range: by lag, whether `log10_norm` is NaN for that reason.
+        by_example: (examples, lags), the logarithms that these sum up.
+        steps: the smallest k for which the lags up to k hold 99% of an example's summed norm, on
+            average over examples. None for the regimes "exploding" and "no signal".
+        censored: the window was too short to tell, so `steps` is a lower bound.
+        decay: the slope of `log10_norm` against lag over `decay_window`; negative if it shrinks.
+        regime: "vanishing", "sustained", "exploding" or "no signal".
+        states: by layer and state part, the same measure for the gradient of that part.
+    """
+
+    lags: np.ndarray
+    log10_norm: np.ndarray
+    quartiles: np.ndarray
+    counts: np.ndarray
+    out_of_range: np.ndarray
+    by_example: np.ndarray
+    steps: int | None
+    censored: bool
+    decay: float
+    decay_window: tuple[int, int] | None
+    regime: str
+    states: dict[str, dict[str, "Reach"]] = dataclasses.field(default_factory=dict)
+
+    def lag_at(self, drop: float) -> int | None:
+        """The lag from which the curve stays under `drop` times its peak, if the window has one."""
+        if not 0 < drop < 1:
+            raise ValueError(f"Argument `drop` must be between 0 and 1, such as 1e-6. Got {drop}.")
+        readable = np.isfinite(self.log10_norm)
+        if not readable.any() or (self.regime == "exploding" and self.out_of_range.any()):
+            return None
+        above = self.log10_norm >= self.log10_norm[readable].max() + math.log10(drop)
+        lag = int(np.abs(self.lags[above]).max()) + 1
+        return lag if lag <= np.abs(self.lags).max() else None
+
+    def __repr__(self) -> str:
+        return readings.of_reach(self)
+
+
+def summarise(tables: list[np.ndarray]) -> Reach:
+    """From `magnitudes.by_lag`'s tables, one for each batch."""
+    half = max(table.shape[1] for table in tables) // 2
+    margins = [half - table.shape[1] // 2 for table in tables]
+    table = np.concatenate(
+        [np.pad(t, ((0, 0), (m, m)), constant_values=np.nan) for t, m in zip(tables, margins, strict=True)]
+    )
+    table, lags = table[~np.isnan(table).all(axis=1)], np.arange(-half, half + 1)
+    looks_ahead = (table[:, lags < 0] > magnitudes.ZERO).any()
+    kept = ~np.isnan(table).all(axis=0) & ((lags >= 0) | looks_ahead)
+    table, lags = table[:, kept], lags[kept]
+
+    counts = np.sum(~np.isnan(table), axis=0)
+    lower, median, upper = _quartiles(table, counts)
+    log10_norm = _readable(median)
+    decay, window, steady = _fit(np.abs(lags), log10_norm, counts)
+    steps, tail_share = _held(np.abs(lags), table)
+    rise = decay * (window[1] - window[0]) if window else 0
+    if steps is None:
+        regime = "no signal"
+    elif (median > magnitudes.TOO_LARGE / 10).any() or rise > 3 or (rise > 1 and steady):
+        regime, steps = "exploding", None
+    else:
+        regime = "sustained" if tail_share > _SUSTAINED_TAIL_SHARE else "vanishing"
+    return Reach(
+        lags=lags,
+        log10_norm=log10_norm,
+        quartiles=_readable(np.stack([lower, upper])),
+        counts=counts,
+        out_of_range=np.isnan(log10_norm),
+        by_example=_readable(table),
+        steps=steps,
+        censored=steps is not None and tail_share > _CENSORING_TAIL_SHARE,
+        decay=decay,
+        decay_window=window,
+        regime=regime,
+    )
+
+
+def _quartiles(table: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Interpolated as usual, except next to a stand-in, where the larger neighbour is taken."""
+    ordered, places = np.sort(table, axis=0), np.outer([0.25, 0.5, 0.75], counts - 1)
+    low, high = (np.take_along_axis(ordered, f(places).astype(int), 0) for f in (np.floor, np.ceil))
+    return np.where(np.abs(high - low) < 1e6, low + (high - low) * (places % 1), high)
+
+
+def _readable(logs: np.ndarray) -> np.ndarray:
+    return np.where(logs == magnitudes.ZERO, -np.inf, np.where(np.abs(logs) < 1e6, logs, np.nan))
+
+
+def _fit(
+    distances: np.ndarray, curve: np.ndarray, counts: np.ndarray
+) -> tuple[float, tuple[int, int] | None, bool]:
+    """A line through the lags that half the examples have: its slope, window and whether it fits."""
+    usable = np.isfinite(curve) & (2 * counts >= counts.max(initial=0))
+    for nearest in (1, 0):  # lag 0 doesn't pass through the recurrence
+        x, y = distances[usable & (distances >= nearest)], curve[usable & (distances >= nearest)]
+        if len(set(x)) > 1:
+            slope, intercept = np.polyfit(x, y, 1)
+            steady = np.var(y - slope * x - intercept) <= 0.1 * np.var(y)
+            return float(slope), (int(x.min()), int(x.max())), bool(steady)
+    return math.nan, None, False
+
+
+def _held(distances: np.ndarray, table: np.ndarray) -> tuple[int | None, float]:
+    """The lag that holds 99% of the norm, and the share that lies far back in the window."""
+    table = table[(table > magnitudes.TOO_SMALL).any(axis=1)]
+    if not len(table):
+        return None, 0.0
+    sizes = np.nan_to_num(10 ** (table - np.nanmax(table, axis=1, keepdims=True)))
+    shares = sizes / sizes.sum(axis=1, keepdims=True)
+    held = np.cumsum(np.bincount(distances, shares.mean(axis=0)))
+    windows = np.where(np.isnan(table), 0, distances).max(axis=1, keepdims=True)
+    tail_share = (shares * (distances >= (1 - _TAIL) * windows)).sum(axis=1).mean()
+    return int(np.searchsorted(held, HELD_SHARE - 1e-12)), float(tail_share)

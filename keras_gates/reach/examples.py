@@ -1,0 +1,106 @@
+"""Examples from arrays or `tf.data`, in batches small enough to measure in bounded memory."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import tree
+
+from keras_gates.layers.whole_model import recurrent_layers
+
+DATASET_EXAMPLES = 256  # a data set may be endless
+_STEPS_PER_BATCH = 32_768
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """The first `count` rows are new. Any others repeat them, to keep the batches one size."""
+
+    x: Any
+    y: Any
+    position: np.ndarray | None
+    count: int
+
+    def tensors(self, dtype: str) -> tuple[Any, Any, Any]:
+        """`x`, `y` and `position`, with floats in `dtype`."""
+
+        def convert(array: np.ndarray | None) -> tf.Tensor | None:
+            if array is None:
+                return None
+            return tf.constant(array.astype(dtype) if array.dtype.kind == "f" else array)
+
+        return tree.map_structure(convert, (self.x, self.y, self.position))
+
+
+def take(data: Any, index: Any) -> Any:
+    return tree.map_structure(lambda array: None if array is None else array[index], data)
+
+
+def groups(x: Any, y: Any) -> Iterator[tuple[Any, Any]]:
+    """Arrays of examples: `x` itself, or a data set's batches. `y=True` takes the data set's."""
+    if not isinstance(x, tf.data.Dataset):
+        if y is True:
+            raise ValueError("`y=True` takes the targets of a `tf.data.Dataset`. Pass an array.")
+        yield _checked(x, y)
+        return
+    if y is not None and y is not True:
+        raise ValueError("With a `tf.data.Dataset`, pass `y=True` to use the targets in it.")
+    left = DATASET_EXAMPLES
+    for element in x:
+        inputs, targets, _ = keras.utils.unpack_x_y_sample_weight(element)
+        if y and targets is None:
+            raise ValueError("The data set has no targets: its elements must be (x, y) batches.")
+        inputs, targets = take(_checked(inputs, targets if y else None), slice(left))
+        yield inputs, targets
+        if (left := left - len(tree.flatten(inputs)[0])) <= 0:
+            return
+
+
+def batches(model: keras.Layer, x: Any, y: Any = None, position: Any = None) -> Iterator[Batch]:
+    stateful = [layer for layer in recurrent_layers(model).values() if layer.states is not None]
+    for inputs, targets in groups(x, y):
+        arrays = tree.flatten(inputs)
+        total, length = len(arrays[0]), max(a.shape[1] for a in arrays if a.ndim > 1)
+        size = math.ceil(total / math.ceil(total * length / _STEPS_PER_BATCH))
+        if stateful:
+            size = tree.flatten(stateful[0].states)[0].shape[0]
+        positions = None if position is None else _positions(position, total)
+        for start in range(0, total, size):
+            count = min(size, total - start)
+            rows = start + np.arange(size) % count
+            yield Batch(take(inputs, rows), take(targets, rows), take(positions, rows), count)
+
+
+def _positions(position: Any, total: int) -> np.ndarray:
+    positions = np.asarray(position)
+    if positions.dtype.kind not in "iu" or positions.shape not in ((), (total,)):
+        raise ValueError(
+            f"Argument `position` must be an integer, or one for each of the {total} examples. "
+            f"Received: {position!r}."
+        )
+    return np.broadcast_to(positions, total).astype("int32")
+
+
+def _as_arrays(data: Any) -> Any:
+    if isinstance(data, dict | list | tuple) and all(
+        hasattr(leaf, "shape") for leaf in tree.flatten(data)
+    ):
+        return tree.map_structure(np.asarray, data)
+    return None if data is None else np.asarray(data)  # one array, perhaps as nested lists
+
+
+def _checked(x: Any, y: Any) -> tuple[Any, Any]:
+    x, y = _as_arrays(x), _as_arrays(y)
+    shapes = [array.shape for array in tree.flatten((x, y)) if array is not None]
+    counts = {shape[0] if shape else 0 for shape in shapes}
+    has_time = any(a is not None and a.ndim > 1 and a.shape[1] for a in tree.flatten(x))
+    if len(counts) != 1 or 0 in counts or not has_time:
+        raise ValueError(
+            "Expected a batch of sequences, (examples, time, ...), with the same number of examples "
+            f"in every array and at least one. Received shapes {shapes}. Batch a data set first."
+        )
+    return x, y

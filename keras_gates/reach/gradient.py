@@ -1,0 +1,176 @@
+"""Gradient reach: how much one position's output depends on the input, lag by lag."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_gates.engines.probes import norm
+from keras_gates.framework import private
+from keras_gates.framework.private import Tensor
+from keras_gates.hooks.tape import GradientTape
+from keras_gates.reach import magnitudes
+from keras_gates.reach.curve import Reach, summarise
+from keras_gates.reach.examples import Batch, batches
+from keras_gates.reach.view import (
+    View,
+    compiled_if_slow,
+    example_losses,
+    in_widest_precision,
+    require_built,
+    undisturbed,
+    view,
+)
+
+_INPUT = ("", "")  # beside the keys (layer, part)
+
+# Norms and mask, both (examples, time), and the step from which each example's lags count.
+Track = tuple[Tensor, Tensor, Tensor]
+
+
+def measure_reach(
+    model: keras.Layer,
+    x: Any,
+    y: Any = None,
+    position: Any = None,
+    *,
+    source: int | str | None = None,
+    output: int | str | None = None,
+    aligned: bool = True,
+    seed: int = 0,
+) -> Reach:
+    """Measure ‖∂output_t / ∂x_{t−k}‖ by lag k, for the output at one position t.
+
+    It works on any Keras model, and leaves the model as it was.
+
+    Args:
+        x: the model's input, as arrays or as a batched `tf.data.Dataset`, of which the first 256
+            examples are taken.
+        y: targets. With them the compiled loss at t is differentiated; without, the output (or its
+            logits) along a random direction. `True` takes a data set's own targets.
+        position: t, for a model with an output at every step; one for all examples or one each.
+            Negative values count back from an example's last real step, which is the default.
+        source: the index or key of a float input, or the name of an `Embedding` layer. Default:
+            all of these that are as long as the first, taken together.
+        output: the index or name of an output. Default: the first.
+        aligned: whether step t of the output belongs to step t of an input of the same length. If
+            not, as in an encoder and decoder, lags count from the input's last real step.
+        seed: of the random direction.
+    """
+    require_built(model)
+    question = _Question(model, source, output, aligned, seed)
+    return in_widest_precision(model, lambda dtype: _measure(question, dtype, x, y, position))
+
+
+def _measure(question: "_Question", dtype: str, x: Any, y: Any, position: Any) -> Reach:
+    model, tables = question.model, collections.defaultdict(list)
+    backpropagate = compiled_if_slow(model, question.tracks)
+    for batch in batches(model, x, y, position):
+        for key, table in _tables(backpropagate, batch, dtype).items():
+            tables[key].append(table[: batch.count])
+    if all(np.isnan(table).all() for table in tables[_INPUT]):
+        raise ValueError(
+            f"No example has a real step at position {-1 if position is None else position}. "
+            "Pass a position inside the sequences, and examples that aren't all padding."
+        )
+    reach = summarise(tables.pop(_INPUT))
+    for (layer, part), found in tables.items():
+        reach.states.setdefault(layer, {})[part] = summarise(found)
+    return reach
+
+
+def _tables(backpropagate: Callable[..., Any], batch: Batch, dtype: str) -> dict[Any, np.ndarray]:
+    inputs = batch.tensors(dtype)
+
+    @functools.cache
+    def tracks(scale: float) -> dict[Any, list[np.ndarray]]:
+        found = backpropagate(*inputs, tf.constant(scale, dtype))
+        return {key: list(map(np.asarray, track)) for key, track in found.items()}
+
+    def norms(scale: float) -> dict[Any, np.ndarray]:
+        return {key: np.where(mask, norms, 1) for key, (norms, mask, _) in tracks(scale).items()}
+
+    logs = magnitudes.log_norms(norms, dtype)
+    return {
+        key: magnitudes.by_lag(logs[key], mask, anchor, dtype)
+        for key, (_, mask, anchor) in tracks(1.0).items()
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class _Question:
+    model: keras.Layer
+    source: int | str | None
+    output: int | str | None
+    aligned: bool
+    seed: int
+
+    def tracks(self, x: Any, y: Any, position: Tensor | None, scale: Tensor) -> dict[Any, Track]:
+        """One pass there and back, seeded with `scale`."""
+        tape = GradientTape(self.model, watch_accessed_variables=False)
+        with undisturbed(self.model), tape:
+            seen = view(tape.seen, x, position, self.output, tape.watch)
+            if y is None:
+                scores = self._projection(seen)
+            else:
+                scores = example_losses(self.model, seen, y, self.output)
+        values = {name: sequence.values for name, sequence in seen.sequences.items()}
+        gradients = tape.gradient(scores, values, tf.ones_like(scores) * tf.cast(scale, scores.dtype))
+        names = self._sources(seen, gradients)
+        flat = [tf.reshape(gradients[n], (*gradients[n].shape[:2], -1)) for n in names]
+        tracks = {_INPUT: self._track(seen, norm(tf.concat(flat, -1)), seen.sequences[names[0]].mask)}
+        for layer, sighting in tape.seen.by_name().items():
+            norms, mask = sighting.norms_or_zeros(), sighting.scan.mask
+            if norms.shape[0] == seen.valid.shape[0]:  # not a layer that runs over something else
+                mask = tf.ones(norms.shape[:2], tf.bool) if mask is None else mask
+                for index, part in enumerate(sighting.parts):
+                    tracks[layer, part] = self._track(seen, norms[..., index], mask)
+        return tracks
+
+    def _track(self, seen: View, norms: Tensor, mask: Tensor) -> Track:
+        shares_time = self.aligned and seen.time is not None and seen.output.shape[1] == mask.shape[1]
+        anchor = seen.time if shares_time else tf.fill(seen.valid.shape, -1)
+        return norms, mask & seen.valid[:, None], anchor
+
+    def _sources(self, seen: View, gradients: dict[str, Tensor | None]) -> list[str]:
+        names = [name for name in seen.sequences if gradients[name] is not None]
+        if self.source is not None:
+            if str(self.source) not in names:
+                raise ValueError(
+                    f"Argument `source` must name a sequence that the output depends on: {names}. "
+                    f"Received: {self.source!r}."
+                )
+            return [str(self.source)]
+        # A flat input beside real sequences is static features, not a signal in time.
+        names = [name for name in names if len(gradients[name].shape) >= 3] or names
+        if not names:
+            raise ValueError(
+                f'The output of "{self.model.name}" has no gradient by any sequence. Reach needs a '
+                "float input of shape (batch, time, ...), or tokens that go through an `Embedding`."
+            )
+        return [n for n in names if gradients[n].shape[1] == gradients[names[0]].shape[1]]
+
+    def _projection(self, seen: View) -> Tensor:
+        """The output along a random unit vector; before its softmax, which would flatten it."""
+
+        def rows(values: Tensor) -> Tensor:
+            return tf.reshape(seen.at_position(values), (values.shape[0], -1))
+
+        values = rows(seen.output)
+        direction = np.random.default_rng(self.seed).normal(size=values.shape[1])
+        direction = tf.constant(direction / np.linalg.norm(direction), values.dtype)
+        if values.shape[1] == 1:
+            return values[:, 0]
+        sums_to_one = tf.abs(tf.reduce_sum(values, axis=1) - 1) < 1e-5
+        is_softmax = tf.reduce_all(sums_to_one & tf.reduce_all(values >= 0, axis=1) | ~seen.valid)
+        if (logits := private.logits_behind(seen.output)) is not None:
+            return tf.reduce_sum(tf.where(is_softmax, rows(logits), values) * direction, axis=1)
+        # A softmax from elsewhere: centred log-probabilities are the centred logits.
+        logs = tf.math.log(tf.where(is_softmax & (values > 0), values, tf.ones_like(values)))
+        logs -= tf.reduce_mean(logs, axis=1, keepdims=True)
+        return tf.reduce_sum(tf.where(is_softmax, logs, values) * direction, axis=1)

@@ -1,0 +1,187 @@
+"""One pass of any model, seen as sequences going in and one position's output coming out."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+from keras import tree
+
+from keras_gates.cells.standard import equations_of
+from keras_gates.framework import private
+from keras_gates.framework.patching import overridden
+from keras_gates.framework.private import Tensor
+from keras_gates.hooks.watch import Watch
+from keras_gates.layers.whole_model import recurrent_layers
+
+Result = TypeVar("Result")
+
+_EMBEDDINGS = (keras.layers.Embedding, keras.layers.CategoryEncoding)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sequence:
+    """A float input or an embedding's output, and which of its steps are real."""
+
+    values: Tensor
+    mask: Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """`time` is each example's position in a sequence output; `valid` says whether it has one."""
+
+    sequences: dict[str, Sequence]
+    output: Tensor
+    time: Tensor | None
+    valid: Tensor
+
+    def at_position(self, values: Tensor) -> Tensor:
+        return values if self.time is None else tf.gather(values, self.time, batch_dims=1)
+
+
+@contextlib.contextmanager
+def undisturbed(model: keras.Layer) -> Iterator[None]:
+    """Whatever a pass would change in the model (carried states, seeds, notes) is discarded."""
+    with contextlib.ExitStack() as stack:
+        for layer in recurrent_layers(model).values():
+            stack.enter_context(overridden(layer, "last_engine", getattr(layer, "last_engine", None)))
+        stack.enter_context(keras.StatelessScope())
+        yield
+
+
+def in_widest_precision(model: keras.Layer, measure: Callable[[str], Result]) -> Result:
+    """Call `measure` while the model computes in float64, or in float32 if a layer insists."""
+    try:
+        with private.computing_in(model, "float64"):
+            return measure("float64")
+    except (TypeError, tf.errors.InvalidArgumentError):
+        with private.computing_in(model, "float32"):
+            return measure("float32")
+
+
+def compiled_if_slow(model: keras.Layer, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Fused layers run at once. A portable scan is worth the time that tracing it takes."""
+    for layer in recurrent_layers(model).values():
+        cells = getattr(layer.cell, "cells", [layer.cell])
+        if getattr(layer, "engine", None) == "portable" or not all(map(equations_of, cells)):
+            return tf.function(function, autograph=False)
+    return function
+
+
+def require_built(model: keras.Layer) -> None:
+    if not model.built:
+        raise ValueError(f'"{model.name}" has no weights yet. Build it, or call it on a batch.')
+
+
+def view(
+    watch: Watch,
+    x: Any,
+    position: Tensor | None = None,
+    output: int | str | None = None,
+    follow: Callable[[Tensor], None] = lambda _: None,
+) -> View:
+    """Call the watched model. `follow` is shown each sequence before the model reads it."""
+    model = watch.model
+    found: dict[str, tuple[Tensor, Tensor | None]] = {}
+    masks: list[Tensor] = []
+
+    def noting(layer: keras.Layer, call: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def noted(inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            values = call(inputs, *args, **kwargs)
+            if isinstance(layer, keras.layers.Masking):
+                masks.append(layer.compute_mask(inputs))
+            elif watch.can_see() and len(values.shape) >= 3:
+                follow(values)
+                name = layer.name + (f".{len(found)}" if layer.name in found else "")
+                found[name] = values, layer.compute_mask(inputs, None)
+            return values
+
+        return noted
+
+    for name, tensor in zip(_input_names(x), tree.flatten(x), strict=True):
+        if tensor.dtype.is_floating and len(tensor.shape) >= 2:
+            follow(tensor)
+            found[name] = tensor, None
+    with contextlib.ExitStack() as stack:
+        for layer in private.sublayers(model, recursive=True):
+            if isinstance(layer, (*_EMBEDDINGS, keras.layers.Masking)):
+                stack.enter_context(overridden(layer, "call", noting(layer, layer.call)))
+        outputs = model(x, training=False)
+    masks += [seen.scan.mask for seen in watch.sightings]
+
+    def mask_of(values: Tensor, *candidates: Tensor | None) -> Tensor:
+        steps = values.shape[:2]
+        fitting = (m for m in (*candidates, *masks) if m is not None and m.shape == steps)
+        return tf.cast(next(fitting, tf.ones(steps)), tf.bool)
+
+    count = tree.flatten(x)[0].shape[0]
+    sequences = {
+        name: Sequence(values, mask_of(values, mask))
+        for name, (values, mask) in found.items()
+        if values.shape[0] == count  # not an embedding of positions, shared by the batch
+    }
+    chosen = pick(model, outputs, output)
+    if len(chosen.shape) >= 3 or (len(chosen.shape) == 2 and position is not None):
+        own = [sequence.mask for sequence in likeliest_first(sequences)]
+        if len(chosen.shape) == 2 and all(mask.shape != chosen.shape for mask in own):
+            raise ValueError(
+                f"`position` picks a step of a sequence output, but the output has shape "
+                f"{tuple(chosen.shape)}. Leave it out, or cut the input short at that step."
+            )
+        mask = mask_of(chosen, private.attached_mask(chosen), *own)
+        return View(sequences, chosen, *_locate(mask, position))
+    return View(sequences, chosen, None, tf.ones(count, tf.bool))
+
+
+def likeliest_first(sequences: dict[str, Sequence]) -> list[Sequence]:
+    """Those with features before those without, which may be token numbers or static inputs."""
+    return sorted(sequences.values(), key=lambda sequence: len(sequence.values.shape) < 3)
+
+
+def _input_names(x: Any) -> list[str]:
+    paths = ["/".join(map(str, path)) for path, _ in tree.flatten_with_path(x)]
+    return [path or "0" for path in paths]
+
+
+def pick(model: keras.Layer, structure: Any, output: int | str | None) -> Any:
+    """One of the model's outputs, or the target or loss that goes with it. Default: the first."""
+    if not isinstance(structure, dict | list | tuple):
+        return structure
+    names = list(getattr(model, "output_names", None) or [])
+    if isinstance(structure, dict):
+        by_place = names if set(names) == set(structure) else sorted(structure)
+        options = structure | dict(enumerate(structure[name] for name in by_place))
+    else:
+        options = dict(zip(names, structure, strict=False)) | dict(enumerate(structure))
+    if (output or 0) not in options:
+        raise ValueError(f"Argument `output` must be one of {list(options)}. Received: {output!r}.")
+    return options[output or 0]
+
+
+def _locate(mask: Tensor, position: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Negative positions count back from each example's last real step."""
+    real = tf.cast(mask, tf.int32)
+    position = -tf.ones_like(real[:, :1]) if position is None else position[:, None]
+    from_end = -tf.cumsum(real, axis=1, reverse=True)
+    hits = mask & tf.where(position < 0, from_end == position, tf.range(mask.shape[1]) == position)
+    return tf.argmax(hits, axis=1, output_type=tf.int32), tf.reduce_any(hits, axis=1)
+
+
+def example_losses(model: keras.Layer, seen: View, y: Any, output: int | str | None) -> Tensor:
+    """The model's compiled loss, for each example at its position."""
+    loss = pick(model, getattr(model, "loss", None), output)
+    if loss is None:
+        raise ValueError(f'`y` needs a loss. Compile "{model.name}" with the one it was trained on.')
+    loss = keras.losses.get(loss)
+    function = loss.call if isinstance(loss, keras.Loss) else loss  # `call` neither casts nor sums
+    losses = function(tf.cast(pick(model, y, output), seen.output.dtype), seen.output)
+    if seen.time is not None and losses.shape[:2] != seen.output.shape[:2]:
+        raise ValueError(
+            f"The model's loss has shape {tuple(losses.shape)}, so it can't be taken at one step of "
+            f"an output of shape {tuple(seen.output.shape)}. Measure without `y`."
+        )
+    losses = seen.at_position(losses)
+    return tf.reduce_mean(tf.reshape(losses, (losses.shape[0], -1)), axis=1)
