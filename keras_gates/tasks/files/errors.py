@@ -1,0 +1,18 @@
+"""The error that users see, and the wording that messages share."""
+
+from collections.abc import Iterable
+
+
+class FileError(ValueError):
+    """One line for the user: the file, the line where known, the cause and the remedy."""
+
+
+def quoted(value: str) -> str:
+    """A value from a file, short and on one line."""
+    return repr(value if len(value) <= 60 else value[:57] + "...")
+
+
+def listed(items: Iterable[object], most: int = 8) -> str:
+    names = [" ".join(str(item).split()) for item in items]
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
