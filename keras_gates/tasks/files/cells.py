@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
 TEXT_NAMES = frozenset(
@@ -79,3 +80,14 @@ def share(test: Callable[[str], object], cells: Iterable[str]) -> float:
     """The fraction of the cells that pass the test, gaps aside."""
     passed = [bool(test(cell)) for cell in cells if not is_gap(cell)]
     return sum(passed) / len(passed) if passed else 0.0
+
+
+def respellings(labels: Iterable[str]) -> dict[str, str]:
+    """The commonest spelling of each label that is also typed in another letter case.
+
+    Single letters are left alone, since "a" and "A" may well be two classes.
+    """
+    spellings = defaultdict(list)
+    for label, _ in Counter(labels).most_common():
+        spellings[label.casefold() if len(label) > 1 else label].append(label)
+    return {rare: usual for usual, *others in spellings.values() for rare in others}

@@ -17,7 +17,7 @@ _CONLL_2003 = ("word", "pos", "chunk", "ner")
 _TOKEN_NAMES = {"token", "tokens", "word", "words", "form"}
 _TAG_NAMES = {"tag", "tags", "label", "labels", "ner", "pos", "upos"}
 _WORD_ID = re.compile(r"\d+([-.]\d+)?")
-_SPAN_TAG = re.compile(r"O|[BIESLU]-\S+")
+SPAN_TAG = re.compile(r"O|[BIESLU]-\S+")
 _SPACES = re.compile(" +")
 
 
@@ -77,7 +77,7 @@ def is_conll(source: Source) -> bool:
     tokens = [cells[layout.numbered] for cells in layout.regular]
     if share(lambda token: " " in token or is_value(token), tokens) > 0.3:
         return False
-    if share(_SPAN_TAG.fullmatch, tags) > 0.8:
+    if share(SPAN_TAG.fullmatch, tags) > 0.8:
         return True
     in_sentences = len(layout.sentences) > 1 and 1.5 < len(tags) / len(layout.sentences) < 100
     in_capitals = share(lambda tag: tag == tag.upper(), tags) > 0.9

@@ -8,12 +8,15 @@ from keras_gates.tasks.files.cells import USUAL_NAMES, is_gap, is_value, share
 from keras_gates.tasks.files.rows import Row
 
 _MAX_TITLE_ROWS = 50
+_SENTENCE = re.compile(r"(?:\S+\s+){3,}\S+[.!?]|(?:\S+\s+){12,}\S+")
 _NAME = re.compile(r"[\w.-]*\w(?: \w+)?")
 
 
 def is_caption(row: Row, width: int) -> bool:
     """A title, comment or footnote: words that don't fill the table's columns."""
     first = row.cells[0]
+    if "\n" in first:
+        return False
     if first.lower().startswith("sep=") or (first.startswith("#") and len(row.cells) != width):
         return True
     return width > 1 and len(row.filled) == 1 and bool(first) and not is_value(first)
@@ -51,12 +54,13 @@ def _above_values(rows: list[Row], start: int, typed: list[int]) -> int | None:
         names = {cell for cell in rows[index].filled if cell[0].isalnum()}
         return len(names), _usual_names(rows[index]), index
 
+    def could_name(row: Row) -> bool:
+        if _usual_names(row):
+            return not is_value(row.cells[0])
+        return not any(is_value(cell) or _SENTENCE.fullmatch(cell) for cell in row.cells)
+
     above = takewhile(lambda row: not is_data(row), rows[start : start + _MAX_TITLE_ROWS])
-    candidates = [
-        index
-        for index, row in enumerate(above, start)
-        if not any(map(is_value, row.cells)) or (_usual_names(row) and not is_value(row.cells[0]))
-    ]
+    candidates = [index for index, row in enumerate(above, start) if could_name(row)]
     return max(candidates, key=merit, default=None)
 
 

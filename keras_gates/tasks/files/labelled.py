@@ -1,7 +1,6 @@
 """A table as texts with labels."""
 
 import re
-from collections import Counter, defaultdict
 from itertools import compress
 from statistics import fmean
 
@@ -10,7 +9,7 @@ from keras_gates.tasks.files.errors import listed, quoted
 from keras_gates.tasks.files.records import Labelled
 from keras_gates.tasks.files.table import Column, Table
 
-_WHOLE = re.compile(r"(-?\d+)[.,]0")
+_WHOLE = re.compile(r"(-?\d+)(?:[.,]0+|[eE]\+0+)")
 
 
 def find_text(table: Table) -> Column | None:
@@ -34,7 +33,8 @@ def label_candidates(table: Table, text: Column) -> list[Column]:
     for names in ({"label", "labels"}, LABEL_NAMES | TARGET_NAMES):
         if named := [column for column in others if column.key in names]:
             return named
-    classes = [c for c in others if c.repeats and len(c.distinct) > 1 and not c.is_dates]
+    others = [column for column in others if not column.is_dates]
+    classes = [column for column in others if column.repeats and len(column.distinct) > 1]
     return classes or (others if len(others) == 1 else [])
 
 
@@ -52,7 +52,10 @@ def read_labelled(table: Table) -> Labelled:
         raise source.error("has one column, so no labels. Add them, or pass --kind text.")
     if label is None:
         names = listed(column.name for column in candidates) or table.choices
-        raise source.error(f"it is unclear which column is the label. Pass --target: {names}.")
+        raise source.error(
+            f"it is unclear which column is the label. Pass --target: {names}. "
+            "If these are not labelled texts, pass --kind."
+        )
     source.note(f"texts are in {quoted(text.name)}, labels in {quoted(label.name)}.")
     if not (text.is_unnamed or label.is_unnamed) and len(table.columns) > 2:
         source.settle(text_column=text.name, target=label.name)
@@ -91,14 +94,3 @@ def _tidy(labels: list[str]) -> list[str]:
     """1.0 as 1, which is what it was before a gap in its column made it a float."""
     whole = {label: _WHOLE.fullmatch(label) for label in set(labels)}
     return [match[1] if (match := whole[label]) else label for label in labels]
-
-
-def respellings(labels: list[str]) -> dict[str, str]:
-    """The commonest spelling of each label that is also typed in another letter case.
-
-    Single letters are left alone, since "a" and "A" may well be two classes.
-    """
-    spellings = defaultdict(list)
-    for label, _ in Counter(labels).most_common():
-        spellings[label.casefold() if len(label) > 1 else label].append(label)
-    return {rare: usual for usual, *others in spellings.values() for rare in others}

@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from keras_gates.tasks.files import conll, pairs
+from keras_gates.tasks.files.cells import respellings
 from keras_gates.tasks.files.detection import TABLE_SUFFIXES, is_table, table_kind
 from keras_gates.tasks.files.errors import FileError, listed
-from keras_gates.tasks.files.labelled import read_labelled, respellings
+from keras_gates.tasks.files.labelled import read_labelled
 from keras_gates.tasks.files.options import ReadOptions
 from keras_gates.tasks.files.records import Clips, Corpus, Labelled, Records, Series, Text
 from keras_gates.tasks.files.series import read_series, with_columns_of

@@ -89,9 +89,15 @@ def read_rows(source: Source, separator: str) -> list[Row]:
     return list(_parse(source, separator, quotes=False))
 
 
+def _swallows_rows(fields: list[str]) -> bool:
+    """Whether two stray quotes have joined lines that are each a whole row."""
+    lines = filter(str.strip, "\t".join(fields).split("\n"))
+    return len(fields) > 1 and all(line.count("\t") == len(fields) - 1 for line in lines)
+
+
 def _parse(source: Source, separator: str, quotes: bool) -> Iterator[Row]:
     reader = csv.reader(
-        (line + "\n" for line in source.lines()),
+        (line.replace("\N{NO-BREAK SPACE}", " ") + "\n" for line in source.lines()),
         delimiter=separator,
         quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
         skipinitialspace=True,
@@ -101,9 +107,8 @@ def _parse(source: Source, separator: str, quotes: bool) -> Iterator[Row]:
     line = 1
     try:
         for fields in reader:
-            spans_lines = reader.line_num > line
-            if spans_lines and separator == "\t" and any("\t" in f and "\n" in f for f in fields):
-                raise _BadQuote(line)  # two stray quotes have swallowed the rows between them
+            if reader.line_num > line and separator == "\t" and _swallows_rows(fields):
+                raise _BadQuote(line)
             cells = list(map(str.strip, fields))
             if any(cells):
                 yield Row(line, tuple(map(pool.setdefault, cells, cells)))

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from keras_gates.tasks.files.cells import COUNTER_NAMES, is_clock, is_gap, is_value
+from keras_gates.tasks.files.cells import COUNTER_NAMES, is_clock, is_gap, is_value, respellings
 from keras_gates.tasks.files.errors import listed, quoted
 from keras_gates.tasks.files.grid import grid_positions
 from keras_gates.tasks.files.numerals import read_numbers
@@ -44,7 +44,7 @@ def read_series(table: Table) -> Series:
     unused = counters + [c for c in words if not _is_category(c)] if source.decides else []
     if unused:
         names = listed(column.name for column in unused)
-        source.note(f"left out of the features, as counters, names or gaps only: {names}.")
+        source.note(f"left out of the features, since they count, name or never change: {names}.")
 
     return Series(
         columns={c.name: np.append(numbers[c], np.nan)[rows] for c in numbers if c not in unused},
@@ -86,9 +86,7 @@ def _without_units_and_totals(table: Table) -> Table:
 def _has_units(table: Table) -> bool:
     """A first row of mere gaps is a time step, unless the other rows have dates."""
     valued = [column for column in table.columns if not column.is_words]
-    return any(column.is_dates or not is_gap(column.cells[0]) for column in valued) or all(
-        column.cells[0] == "-" for column in valued
-    )
+    return any(c.is_dates or c.cells[0] == "-" or not is_gap(c.cells[0]) for c in valued)
 
 
 def _rows_in_time(table: Table, timeline: Timeline) -> np.ndarray:
@@ -140,11 +138,14 @@ def _is_counter(column: Column, values: np.ndarray) -> bool:
 def _is_category(column: Column) -> bool:
     if column.is_dates or column.mostly(is_clock) or all(map(is_gap, column.distinct)):
         return False
+    if len(set(column.cells)) == 1:
+        return False
     return column.repeats or len(column.cells) < 20
 
 
 def _categories(column: Column, rows: np.ndarray) -> list[str | None]:
     # "None" is a fair category, as of precipitation.
     gaps = {cell for cell in ["", *column.distinct] if is_gap(cell) and cell.lower() != "none"}
-    cells = [None if cell in gaps else cell for cell in column.cells] + [None]
+    usual = respellings(column.cells)
+    cells = [None if cell in gaps else usual.get(cell, cell) for cell in column.cells] + [None]
     return [cells[row] for row in rows.tolist()]

@@ -22,7 +22,7 @@ _MONTHS = {name.lower(): str(number) for number, name in enumerate(calendar.mont
 
 @dataclass(frozen=True)
 class Timeline:
-    """`times` is datetime64, or float64 where the file gives plain numbers."""
+    """`times` is datetime64, or plain numbers where the file gives no dates."""
 
     columns: list[Column]
     times: np.ndarray
@@ -35,7 +35,7 @@ def find_timeline(table: Table, target: Column | None) -> Timeline | None:
     chosen = table.chosen("--time-column", wanted)
     table = replace(table, columns=[column for column in table.columns if column is not target])
     dated = [column for column in table.columns if column.is_dates]
-    named = [column for column in table.columns if _is_time_name(column.key)]
+    named = [column for column in table.columns if _is_time_name(column.key) or column.name == "t"]
     if chosen:
         timeline = _from_column(table, chosen)
     elif dated:
@@ -56,18 +56,18 @@ def _is_time_name(key: str) -> bool:
 
 
 def _holds_times(table: Table, column: Column) -> bool:
-    """A numeric column called "time" may hold durations, which rise and fall."""
-    if not column.is_numeric:
+    """A column called "time" may hold durations, or clocks of several days: these rise and fall."""
+    if column.is_numeric and re.search("dat|stamp|epoch", column.key):
+        return True
+    if not (column.is_numeric or all(map(is_clock, column.cells))):
         return False
-    steps = np.diff(read_numbers(table, column))
-    return not column.key.startswith("time") or "stamp" in column.key or _one_way(steps)
-
-
-def _one_way(steps: np.ndarray) -> bool:
+    steps = np.diff((read_numbers if column.is_numeric else _read_clocks)(table, column))
     return bool((steps >= 0).all() or (steps <= 0).all())
 
 
 def _from_column(table: Table, column: Column) -> Timeline:
+    if column.mostly(is_clock):
+        return Timeline([column], _read_clocks(table, column))
     if not column.is_numeric:
         return Timeline([column], _read_dates(table, column))
     if column.mostly(re.compile(r"(1[6-9]|20)\d\d[01]\d[0-3]\d").fullmatch):
@@ -108,8 +108,15 @@ def _read_dates(table: Table, column: Column) -> np.ndarray:
     )
 
 
+def _read_clocks(table: Table, column: Column) -> np.ndarray:
+    try:
+        return _converted(column, dates.parse_clock)
+    except _Unreadable as failure:
+        raise _not_a_time(table, column, failure.cell) from None
+
+
 def _is_even(times: np.ndarray) -> bool:
-    positions = grid_positions(np.sort(times))
+    positions = grid_positions(np.sort(times), tolerance=0)
     return positions is not None and positions[-1] == len(times) - 1
 
 
@@ -159,10 +166,7 @@ def _with_time_of_day(table: Table, timeline: Timeline) -> Timeline:
         return timeline
     for column in table.columns:
         if column.mostly(is_clock):
-            try:
-                offsets = _converted(column, dates.parse_clock).astype("m8[us]")
-            except _Unreadable as failure:
-                raise _not_a_time(table, column, failure.cell) from None
+            offsets = _read_clocks(table, column).astype("m8[us]")
             return Timeline([*columns, column], times + offsets)
     for seconds, names in _CLOCK_PARTS.items():
         for column in table.named(names)[:1]:
