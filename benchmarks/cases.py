@@ -67,7 +67,9 @@ def drawn(seed: int, count: int, least_batch: int = 1, least_units: int = 16) ->
     cases = []
     for cell, variant in zip(itertools.cycle(GATES), itertools.cycle(VARIANTS)):
         while True:
-            batch, length, features, units = np.exp(rng.uniform(*ranges)).round().astype(int).tolist()
+            batch, length, features, units = (
+                np.exp(rng.uniform(*ranges)).round().astype(int).tolist()
+            )
             if batch * length * units * (units + features) * GATES[cell] <= _MOST_MULTIPLICATIONS:
                 break
         cases.append(Case(cell, batch, length, features, units, variant, len(cases) % 2 == 1))

@@ -15,5 +15,12 @@ def _register_layers(_: object) -> None:
 
     The packages that this imports begin by importing Keras, so it never meets one half-loaded.
     """
-    for module in ("architectures", "bidirectional", "masking", "standard", "whole_model"):
+    for module in (
+        "architectures",
+        "bidirectional",
+        "joining",
+        "masking",
+        "standard",
+        "whole_model",
+    ):
         importlib.import_module(f"{__name__}.layers.{module}")

@@ -12,8 +12,6 @@ from keras_gates.framework.saving import register
 from keras_gates.framework.private import Tensor
 
 
-
-
 def checked_lag(max_lag: float) -> float:
     if not max_lag >= 2:
         raise ValueError(f"Argument `max_lag` must be at least 2 steps. Received: {max_lag}.")

@@ -107,7 +107,9 @@ class LRUCell(Cell):
 
     @property
     def unit_weights(self) -> dict[str, Any]:
-        squares = self.max_radius**2 - uniform(self.units) * (self.max_radius**2 - self.min_radius**2)
+        squares = self.max_radius**2 - uniform(self.units) * (
+            self.max_radius**2 - self.min_radius**2
+        )
         return {
             "nu": fixed(np.log(-0.5 * np.log(squares))),
             "theta": fixed(np.log(self.max_phase * (1 - uniform(self.units)))),

@@ -116,8 +116,12 @@ class LMUCell(WeightedCell):
         features, system = input_shape[-1], self._discretised()
         self.input_encoder = self.add_weight((features, 1), "lecun_uniform", name="input_encoder")
         # Feedback into the memory starts at zero, where the memory is known to be stable.
-        self.state_encoder = self.add_weight((self.units + self.order, 1), "zeros", name="state_encoder")
-        self.memory_kernel = self.add_matrix("memory_kernel", (self.order, self.units), like="kernel")
+        self.state_encoder = self.add_weight(
+            (self.units + self.order, 1), "zeros", name="state_encoder"
+        )
+        self.memory_kernel = self.add_matrix(
+            "memory_kernel", (self.order, self.units), like="kernel"
+        )
         self.system = self.add_weight(system.shape, fixed(system), trainable=False, name="system")
 
     def _discretised(self) -> np.ndarray:

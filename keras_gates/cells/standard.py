@@ -9,8 +9,6 @@ from keras_gates.cells.equations import Equations
 from keras_gates.framework.saving import register
 
 
-
-
 @register
 class SimpleRNNCell(Equations, keras.layers.SimpleRNNCell):
     """h = g(U·x + W·h + b). Arguments as in `keras.layers.SimpleRNNCell`."""

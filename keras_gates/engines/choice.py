@@ -55,7 +55,11 @@ def _graph_objection(recurrence: Recurrence, scan: Scan) -> str | None:
     tracer = private.tracer()
     if tracer == "export":
         return "the model is being exported"
-    if tracer == "keras" or scan.training or private.on_tape([scan.x, *recurrence.weights.values()]):
+    if (
+        tracer == "keras"
+        or scan.training
+        or private.on_tape([scan.x, *recurrence.weights.values()])
+    ):
         return None
     return (
         "an inference graph traced outside `predict` and `evaluate` may be exported, "

@@ -48,8 +48,11 @@ def _scan(
     step: Step, x: Tensor, scan: Scan, output_of: Callable[[Any], Tensor] | None = None
 ) -> Result:
     """Loop `step` over time. With `output_of`, the outputs are read off the new states."""
+    if scan.cuts is not None:
+        cuts = ops.cast(scan.cuts[..., None], x.dtype)
+        step, x = _beside_input(functools.partial(_cut_step, step), x, cuts)
     if scan.probe is not None:
-        step, x = _probed(step, x, scan.probe)
+        step, x = _beside_input(functools.partial(_probed_step, step), x, scan.probe)
 
     def body(x: Tensor, states: Any) -> tuple[Tensor, Any]:
         output, new = step(x, states)
@@ -69,23 +72,35 @@ def _scan(
     return last, outputs, list(states)
 
 
-def _probed(step: Step, x: Tensor, probe: Tensor) -> tuple[Step, Tensor]:
-    """Carry the probe in extra columns of the input, and tap each new state with its own."""
-    shape, dtype, columns = tuple(x.shape[2:]), x.dtype, probe.shape[-1]
-    flat = ops.reshape(x, (*ops.shape(x)[:2], math.prod(shape)))
+def _beside_input(step: Callable[..., Any], x: Tensor, extra: Tensor) -> tuple[Step, Tensor]:
+    """Keras scans one input, so `extra` travels in further columns, to step(x, extra, states)."""
+    shape, dtype, width = tuple(x.shape[2:]), x.dtype, math.prod(x.shape[2:])
 
-    def probed_step(row: Tensor, states: Any) -> tuple[Tensor, Any]:
-        x, probes = ops.split(row, [math.prod(shape)], axis=-1)
-        *state_probes, weight_probe = ops.unstack(probes, columns, axis=-1)
-        listening = PRODUCT_LISTENER.set(functools.partial(tap_product, weight_probe))
-        try:
-            output, new = step(ops.cast(ops.reshape(x, (-1, *shape)), dtype), states)
-        finally:
-            PRODUCT_LISTENER.reset(listening)
-        parts = tree.flatten(new)
-        tapped = list(map(tap_state, parts, state_probes))
-        # Where the output is a state, the gradient that arrives through it is that state's too.
-        output = next((t for t, part in zip(tapped, parts, strict=True) if part is output), output)
-        return output, tree.pack_sequence_as(new, tapped)
+    def unpacking(row: Tensor, states: Any) -> tuple[Tensor, Any]:
+        x, columns = ops.split(row, [width], axis=-1)
+        return step(ops.cast(ops.reshape(x, (-1, *shape)), dtype), columns, states)
 
-    return probed_step, ops.concatenate([ops.cast(flat, probe.dtype), probe], axis=-1)
+    flat = ops.cast(ops.reshape(x, (*ops.shape(x)[:2], width)), extra.dtype)
+    return unpacking, ops.concatenate([flat, extra], axis=-1)
+
+
+def _cut_step(step: Step, x: Tensor, cut: Tensor, states: Any) -> tuple[Tensor, Any]:
+    def stopped(state: Tensor) -> Tensor:
+        rows = ops.reshape(cut > 0, (-1, *[1] * (len(state.shape) - 1)))
+        return ops.where(rows, ops.stop_gradient(state), state)
+
+    return step(x, tree.map_structure(stopped, states))
+
+
+def _probed_step(step: Step, x: Tensor, probes: Tensor, states: Any) -> tuple[Tensor, Any]:
+    *state_probes, weight_probe = ops.unstack(probes, len(tree.flatten(states)) + 1, axis=-1)
+    listening = PRODUCT_LISTENER.set(functools.partial(tap_product, weight_probe))
+    try:
+        output, new = step(x, states)
+    finally:
+        PRODUCT_LISTENER.reset(listening)
+    parts = tree.flatten(new)
+    tapped = list(map(tap_state, parts, state_probes))
+    # Where the output is a state, the gradient that arrives through it is that state's too.
+    output = next((t for t, part in zip(tapped, parts, strict=True) if part is output), output)
+    return output, tree.pack_sequence_as(new, tapped)

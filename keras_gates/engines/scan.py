@@ -20,6 +20,7 @@ class Scan:
         reverse: run from the last step to the first. The outputs stay in that order.
         sequences: whether every step's output is wanted.
         zero_masked: masked steps show zeros, rather than the previous output.
+        cuts: (batch, time), true at the steps that pass no gradient back to the state they read.
         probe: zeros of shape (batch, time, parts + 1), through whose "gradient" hooks receive the
             norm of each state part's gradient, and of the step's share of the recurrent kernel's.
     """
@@ -32,4 +33,5 @@ class Scan:
     zero_masked: bool
     unroll: bool = False
     training: bool = False
+    cuts: Tensor | None = None
     probe: Tensor | None = None

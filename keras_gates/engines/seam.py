@@ -39,6 +39,8 @@ def inner_loop(
         unroll=layer.unroll,
         training=bool(training),
     )
+    if training and (chunk := getattr(layer, "bptt_steps", None)):
+        scan = dataclasses.replace(scan, cuts=_cuts(scan, chunk))
     if type(layer.cell) is keras.layers.StackedRNNCells:
         result, engine = _run_stack(layer, scan)
     else:
@@ -63,6 +65,14 @@ def detach(layer: Any) -> None:
 def _as_steps(mask: Tensor) -> Tensor:
     mask = ops.cast(mask, "bool")
     return ops.squeeze(mask, -1) if len(mask.shape) == 3 else mask
+
+
+def _cuts(scan: Scan, chunk: int) -> Tensor:
+    """The first step of each chunk. Chunks are counted from the end, so the last one is whole."""
+    real = ops.ones(ops.shape(scan.x)[:2], "bool") if scan.mask is None else scan.mask
+    done = ops.cumsum(ops.cast(real, "int32"), axis=1)
+    to_go = done if scan.reverse else done[:, -1:] - done + 1
+    return ops.logical_and(ops.equal(to_go % chunk, 0), to_go < done[:, -1:])
 
 
 def _run_stack(layer: Any, scan: Scan) -> tuple[Result, Engine]:
@@ -115,7 +125,9 @@ def _run(layer: Any, cell: Any, scan: Scan) -> tuple[Result, Engine]:
 
 
 def _describe(cell: Any) -> str:
-    return type(cell).__name__ + " with reset_after=False" * (not getattr(cell, "reset_after", True))
+    return type(cell).__name__ + " with reset_after=False" * (
+        not getattr(cell, "reset_after", True)
+    )
 
 
 def _run_portably(layer: Any, cell: Any, recurrence: Recurrence | None, scan: Scan) -> Result:
@@ -125,6 +137,7 @@ def _run_portably(layer: Any, cell: Any, recurrence: Recurrence | None, scan: Sc
         return read_out(cell, scan, portable.run(recurrence, scan))
 
     insists = getattr(layer, "use_cudnn", False) is True
-    if scan.probe is None and (insists or (private.has_cudnn(layer) and cell.implementation == 2)):
+    plain = scan.probe is None and scan.cuts is None
+    if plain and (insists or (private.has_cudnn(layer) and cell.implementation == 2)):
         return cudnn.run(layer, scan, loop)
     return loop()

@@ -120,7 +120,10 @@ def has_stock_gradient(op: Any) -> bool:
     function = get_gradient_function(op)
     for name in ("tape_grad_fn", "grad_fn"):
         function = inspect.getclosurevars(function).nonlocals.get(name, function)
-    return function.__module__ in ("tensorflow.python.ops.math_ops", "tensorflow.python.ops.nn_impl")
+    return function.__module__ in (
+        "tensorflow.python.ops.math_ops",
+        "tensorflow.python.ops.nn_impl",
+    )
 
 
 def forbid_saving(reason: str) -> None:

@@ -35,7 +35,7 @@ class GradientFlow(keras.callbacks.Callback):
             raise ValueError(f"Argument `every` must be a positive integer. Received: {every!r}.")
         self.every, self.max_bytes = every, max_bytes
         self._records: dict[int, Record] = {}
-        self._kept_every, self._bytes, self._steps_done = every, 0, 0
+        self._kept_every, self._bytes, self.steps_done = every, 0, 0
 
     @property
     def steps(self) -> np.ndarray:
@@ -82,7 +82,9 @@ class GradientFlow(keras.callbacks.Callback):
 
     def _table(self, layer: str) -> np.ndarray:
         """(columns, steps, time), as long as the longest batch."""
-        rows = {n: r.by_time[layer] for n, r in enumerate(self._records.values()) if layer in r.by_time}
+        rows = {
+            n: r.by_time[layer] for n, r in enumerate(self._records.values()) if layer in r.by_time
+        }
         longest = max(rows.values(), key=len)
         table = np.full((longest.shape[1], len(self._records), len(longest)), np.nan, longest.dtype)
         for index, row in rows.items():
@@ -97,19 +99,19 @@ class GradientFlow(keras.callbacks.Callback):
         count = self.model.steps_per_execution
         if self.params.get("steps"):
             count = min(count, self.params["steps"] - batch)
-        if -self._steps_done % self.every >= count:
-            self._steps_done += count
+        if -self.steps_done % self.every >= count:
+            self.steps_done += count
             return
         if not isinstance(self.model.train_function, _OneExecution):
             self.model.train_function = _OneExecution(self.model, self._probed)
         self.model.train_function.listeners[self] = self._take
 
-    def _take(self, record: Record, logs: Any) -> None:
-        step, self._steps_done = self._steps_done, self._steps_done + 1
+    def _take(self, record: Record) -> None:
+        step, self.steps_done = self.steps_done, self.steps_done + 1
         if step % self.every == 0:
-            self.on_record(step, record, logs)
+            self.on_record(step, record)
 
-    def on_record(self, step: int, record: Record, logs: Any) -> None:
+    def on_record(self, step: int, record: Record) -> None:
         """Called for each recorded training step. Extend it to send the norms elsewhere."""
         if step % self._kept_every:
             return
@@ -131,7 +133,7 @@ class _OneExecution:
 
     def __init__(self, model: keras.Model, probed: ProbedStep) -> None:
         self.model, self.probed, self.plain = model, probed, model.train_function
-        self.listeners: dict[GradientFlow, Callable[[Record, Any], None]] = {}
+        self.listeners: dict[GradientFlow, Callable[[Record], None]] = {}
 
     def __call__(self, batches: Iterator[Any]) -> Any:
         self.model.train_function = self.plain
@@ -139,7 +141,7 @@ class _OneExecution:
         for batch in itertools.islice(batches, self.model.steps_per_execution):
             logs, record = self.probed(batch)
             for listener in self.listeners.values():
-                listener(record, logs)
+                listener(record)
         if logs is None:
             raise StopIteration
         return logs

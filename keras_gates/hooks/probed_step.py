@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,8 +17,15 @@ from keras_gates.framework.patching import overridden
 from keras_gates.framework.private import Tensor
 from keras_gates.hooks.watch import Sighting, Watch, require_sightings
 
-# Under `tf.distribute` each replica's thread collects its own gradients.
-_applied: contextvars.ContextVar[dict[str, Tensor]] = contextvars.ContextVar("applied")
+
+@dataclasses.dataclass
+class _Notes:
+    loss: Tensor = np.nan
+    weights: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+
+
+# Under `tf.distribute` each replica's thread takes its own.
+_notes: contextvars.ContextVar[_Notes] = contextvars.ContextVar("notes")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +33,7 @@ class Record:
     """One training step's gradient norms.
 
     Attributes:
+        loss: of this batch alone; NaN if the step doesn't pass it to `optimizer.scale_loss`.
         by_time: layer -> (time, parts + 1): means over the examples that are real at each step, of
             each state part's norm and of the norm of the step's term in the recurrent kernel's.
         parts: layer -> the names of its state parts.
@@ -32,6 +41,7 @@ class Record:
         clip_norm: the optimiser's `global_clipnorm`.
     """
 
+    loss: float
     by_time: dict[str, np.ndarray]
     parts: dict[str, tuple[str, ...]]
     weights: dict[str, float]
@@ -63,28 +73,27 @@ class ProbedStep:
         self._function, model.train_function = model.train_function, plain
 
     def __call__(self, batch: Any) -> tuple[Any, Record]:
-        logs, totals, weights = self._function([batch])
+        logs, totals, scalars = self._function([batch])
         sums = {name: np.asarray(totals[name]) for name in self._parts if name in totals}
         with np.errstate(invalid="ignore"):  # at a step that is padding throughout
             by_time = {name: table[:, :-1] / table[:, -1:] for name, table in sums.items()}
-        by_path = dict(zip(self._paths, np.asarray(weights).tolist(), strict=True))
-        return logs, Record(by_time, self._parts, by_path, self._clip_norm)
+        loss, *weights = np.asarray(scalars).tolist()
+        by_path = dict(zip(self._paths, weights, strict=True))
+        return logs, Record(loss, by_time, self._parts, by_path, self._clip_norm)
 
     def _step(self, data: Any) -> tuple[Any, dict[str, Tensor], Tensor]:
-        optimizer, weights = self.model.optimizer, {}
+        optimizer, watch = self.model.optimizer, Watch(self.model, self._follow)
         loss_scale = tf.cast(optimizer.scale_loss(1.0), "float64") if optimizer else 1.0
-        watch, collecting = Watch(self.model, self._follow), _applied.set(weights)
-        try:
-            with watch.active(), _noting_gradients(optimizer):
-                logs = self._train_step(data)
-        finally:
-            _applied.reset(collecting)
+        with watch.active(), _noting(optimizer) as notes:
+            logs = self._train_step(data)
         require_sightings(watch)
         sightings, factor = watch.by_name(), self._averaged_over(data) / loss_scale
         self._parts = self._parts | {name: seen.parts for name, seen in sightings.items()}
-        self._paths = list(weights)
+        self._paths = list(notes.weights)
         totals = {name: _totals(seen, factor) for name, seen in sightings.items()}
-        return logs, totals, tf.cast(tf.stack(list(weights.values())), "float64") / loss_scale
+        replicas = self.model.distribute_strategy.num_replicas_in_sync
+        loss = tf.reduce_sum(tf.cast(notes.loss, "float64")) * replicas
+        return logs, totals, tf.stack([loss, *(n / loss_scale for n in notes.weights.values())])
 
     def _averaged_over(self, data: Any) -> Tensor:
         """The number of examples by which the loss was divided."""
@@ -115,23 +124,30 @@ def _totals(sighting: Sighting, factor: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _noting_gradients(optimizer: keras.Optimizer | None) -> Iterator[None]:
-    if optimizer is None or "apply" in vars(optimizer):  # another replica is noting them already
-        yield
-        return
-    apply = optimizer.apply
+def _noting(optimizer: keras.Optimizer | None) -> Iterator[_Notes]:
+    """Note the loss and the gradients that the step hands to its optimiser."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(_notes.reset, _notes.set(notes := _Notes()))
+        if optimizer is not None and "apply" not in vars(optimizer):  # or another replica has
+            for name, noting in (("apply", _apply), ("scale_loss", _scale_loss)):
+                wrapped = functools.partial(noting, getattr(optimizer, name))
+                stack.enter_context(overridden(optimizer, name, wrapped))
+        yield notes
 
-    def noting(grads: Any, trainable_variables: Any = None) -> Any:
-        variables = trainable_variables or private.optimized_variables(optimizer)
-        norms = _applied.get({})
-        for gradient, variable in zip(grads, variables, strict=True):
-            if gradient is not None:
-                path = getattr(variable, "path", variable.name)
-                norms[f"{path}_{len(norms)}" if path in norms else path] = _weight_norm(gradient)
-        return apply(grads, trainable_variables)
 
-    with overridden(optimizer, "apply", noting):
-        yield
+def _scale_loss(scale_loss: Callable[[Tensor], Tensor], loss: Tensor) -> Tensor:
+    _notes.get(_Notes()).loss = loss
+    return scale_loss(loss)
+
+
+def _apply(apply: Any, grads: Any, trainable_variables: Any = None) -> Any:
+    norms = _notes.get(_Notes()).weights
+    variables = trainable_variables or private.optimized_variables(apply.__self__)
+    for gradient, variable in zip(grads, variables, strict=True):
+        if gradient is not None:
+            path = getattr(variable, "path", variable.name)
+            norms[f"{path}_{len(norms)}" if path in norms else path] = _weight_norm(gradient)
+    return apply(grads, trainable_variables)
 
 
 def _weight_norm(gradient: Any) -> Tensor:

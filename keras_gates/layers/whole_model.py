@@ -5,6 +5,7 @@ from typing import TypeVar
 import keras
 
 from keras_gates.framework import private
+from keras_gates.cells.base import at_least_one
 from keras_gates.engines import seam
 
 Model = TypeVar("Model", bound=keras.Layer)
@@ -40,6 +41,18 @@ def accelerate(model: Model) -> Model:
     if isinstance(model, keras.Model):  # graphs traced so far hold the stock loops
         model.train_function = model.test_function = model.predict_function = None
     return model
+
+
+def truncate_bptt(model: Model, steps: int | None) -> Model:
+    """From now on, train `model` with the gradient cut every `steps` steps; None undoes it.
+
+    The state is still carried from chunk to chunk, so the outputs don't change. This is a way of
+    training: it holds only for calls with `training=True`, and is not saved with the model.
+    """
+    chunk = None if steps is None else at_least_one("steps", steps)
+    for layer in recurrent_layers(model).values():
+        vars(layer)["bptt_steps"] = chunk
+    return accelerate(model)
 
 
 def reset_states(model: keras.Layer) -> None:

@@ -6,7 +6,17 @@ import tensorflow as tf
 
 from keras_gates.framework.private import Tensor
 
-_NONLINEAR = {"Elu", "LeakyRelu", "Relu", "Relu6", "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh"}
+_NONLINEAR = {
+    "Elu",
+    "LeakyRelu",
+    "Relu",
+    "Relu6",
+    "Selu",
+    "Sigmoid",
+    "Softplus",
+    "Softsign",
+    "Tanh",
+}
 
 
 @dataclasses.dataclass(frozen=True)

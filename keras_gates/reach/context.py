@@ -111,7 +111,12 @@ class _Swapper:
     """One array of examples, each paired with another whose history it can be given."""
 
     def __init__(
-        self, model: keras.Model, score: Callable[..., Any], x: Any, y: Any, rng: np.random.Generator
+        self,
+        model: keras.Model,
+        score: Callable[..., Any],
+        x: Any,
+        y: Any,
+        rng: np.random.Generator,
     ) -> None:
         self.model, self.score, self.x, self.y = model, score, x, y
         _, masks = self._run(x)

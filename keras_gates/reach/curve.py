@@ -24,7 +24,6 @@ class Reach:
         quartiles: (2, lags), the lower and upper quartiles of the same.
         counts: by lag, how many examples have it.
         out_of_range: by lag, whether `log10_norm` is NaN for that reason.
-        by_example: (examples, lags), the logarithms that these sum up.
         steps: the smallest k for which the lags up to k hold 99% of an example's summed norm, on
             average over examples. None for the regimes "exploding" and "no signal".
         censored: the window was too short to tell, so `steps` is a lower bound.
@@ -38,7 +37,7 @@ class Reach:
     quartiles: np.ndarray
     counts: np.ndarray
     out_of_range: np.ndarray
-    by_example: np.ndarray
+    _by_example: np.ndarray
     steps: int | None
     censored: bool
     decay: float
@@ -57,6 +56,11 @@ class Reach:
         lag = int(np.abs(self.lags[above]).max()) + 1
         return lag if lag <= np.abs(self.lags).max() else None
 
+    def influence(self, example: int = 0) -> np.ndarray:
+        """One example's log10 norms in time order: its real steps, as far as the model reads."""
+        logs = self._by_example[example, ::-1]
+        return _readable(logs[~np.isnan(logs)])
+
     def __repr__(self) -> str:
         return readings.of_reach(self)
 
@@ -66,9 +70,12 @@ def summarise(tables: list[np.ndarray]) -> Reach:
     half = max(table.shape[1] for table in tables) // 2
     margins = [half - table.shape[1] // 2 for table in tables]
     table = np.concatenate(
-        [np.pad(t, ((0, 0), (m, m)), constant_values=np.nan) for t, m in zip(tables, margins, strict=True)]
+        [
+            np.pad(t, ((0, 0), (m, m)), constant_values=np.nan)
+            for t, m in zip(tables, margins, strict=True)
+        ]
     )
-    table, lags = table[~np.isnan(table).all(axis=1)], np.arange(-half, half + 1)
+    lags = np.arange(-half, half + 1)
     looks_ahead = (table[:, lags < 0] > magnitudes.ZERO).any()
     kept = ~np.isnan(table).all(axis=0) & ((lags >= 0) | looks_ahead)
     table, lags = table[:, kept], lags[kept]
@@ -91,7 +98,7 @@ def summarise(tables: list[np.ndarray]) -> Reach:
         quartiles=_readable(np.stack([lower, upper])),
         counts=counts,
         out_of_range=np.isnan(log10_norm),
-        by_example=_readable(table),
+        _by_example=table,
         steps=steps,
         censored=steps is not None and tail_share > _CENSORING_TAIL_SHARE,
         decay=decay,

@@ -84,7 +84,9 @@ def dynamics_of(sighting: Sighting) -> Dynamics:
     dynamics = dataclasses.replace(
         dynamics,
         gates={name: in_time_order(values) for name, values in gates.items()},
-        saturated={n: float(np.mean(abs(g[real] - 0.5) > 0.5 - SATURATED)) for n, g in gates.items()},
+        saturated={
+            n: float(np.mean(abs(g[real] - 0.5) > 0.5 - SATURATED)) for n, g in gates.items()
+        },
         slope=float(np.mean(slopes)) if slopes else None,
     )
     if "forget" not in inside:
@@ -144,7 +146,9 @@ def _spectral_radii(cell: Any) -> dict[str, float]:
     gates = getattr(equations_of(cell) or cell, "gates", ())
     names = gates if len(gates) == len(blocks) else map(str, range(len(blocks)))
     return {
-        name: float(np.abs(np.linalg.eigvals(block)).max()) if np.isfinite(block).all() else math.nan
+        name: float(np.abs(np.linalg.eigvals(block)).max())
+        if np.isfinite(block).all()
+        else math.nan
         for name, block in zip(names, blocks, strict=True)
     }
 
@@ -155,7 +159,9 @@ def _inside(cell: Any, scan: Scan, states: list[Tensor], memory: str) -> dict[st
     assert equations is not None
     recurrence = Recurrence.of(cell, equations, None, None, training=False)
     old = [tf.concat([a[:, None], b[:, :-1]], 1) for a, b in zip(scan.states, states, strict=True)]
-    inputs, recurrent = map(recurrence.split, (recurrence.project(scan.x), recurrence.recur(old[0])))
+    inputs, recurrent = map(
+        recurrence.split, (recurrence.project(scan.x), recurrence.recur(old[0]))
+    )
     inputs, old = [list(map(tf.identity, group)) for group in (inputs, old)]
     new = recurrence.update(inputs, recurrent, old)
     found = activations(dict(zip(equations.gates, inputs, strict=True)))

@@ -120,10 +120,14 @@ class _Question:
             else:
                 scores = example_losses(self.model, seen, y, self.output)
         values = {name: sequence.values for name, sequence in seen.sequences.items()}
-        gradients = tape.gradient(scores, values, tf.ones_like(scores) * tf.cast(scale, scores.dtype))
+        gradients = tape.gradient(
+            scores, values, tf.ones_like(scores) * tf.cast(scale, scores.dtype)
+        )
         names = self._sources(seen, gradients)
         flat = [tf.reshape(gradients[n], (*gradients[n].shape[:2], -1)) for n in names]
-        tracks = {_INPUT: self._track(seen, norm(tf.concat(flat, -1)), seen.sequences[names[0]].mask)}
+        tracks = {
+            _INPUT: self._track(seen, norm(tf.concat(flat, -1)), seen.sequences[names[0]].mask)
+        }
         for layer, sighting in tape.seen.by_name().items():
             norms, mask = sighting.norms_or_zeros(), sighting.scan.mask
             if norms.shape[0] == seen.valid.shape[0]:  # not a layer that runs over something else
@@ -133,7 +137,9 @@ class _Question:
         return tracks
 
     def _track(self, seen: View, norms: Tensor, mask: Tensor) -> Track:
-        shares_time = self.aligned and seen.time is not None and seen.output.shape[1] == mask.shape[1]
+        shares_time = (
+            self.aligned and seen.time is not None and seen.output.shape[1] == mask.shape[1]
+        )
         anchor = seen.time if shares_time else tf.fill(seen.valid.shape, -1)
         return norms, mask & seen.valid[:, None], anchor
 

@@ -71,7 +71,9 @@ def _of_layer(name: str, layer: "Dynamics") -> str:
     facts = []
     if layer.time_scales is not None:
         median, longest = np.median(layer.time_scales), layer.time_scales.max()
-        facts.append(f"{layer.memory} has time scales of {median:.3g} steps (median) to {longest:.3g}")
+        facts.append(
+            f"{layer.memory} has time scales of {median:.3g} steps (median) to {longest:.3g}"
+        )
     if layer.saturated:
         facts.append(f"{np.mean(list(layer.saturated.values())):.0%} of gates are saturated")
     if layer.slope is not None:

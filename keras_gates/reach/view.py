@@ -47,7 +47,9 @@ def undisturbed(model: keras.Layer) -> Iterator[None]:
     """Whatever a pass would change in the model (carried states, seeds, notes) is discarded."""
     with contextlib.ExitStack() as stack:
         for layer in recurrent_layers(model).values():
-            stack.enter_context(overridden(layer, "last_engine", getattr(layer, "last_engine", None)))
+            stack.enter_context(
+                overridden(layer, "last_engine", getattr(layer, "last_engine", None))
+            )
         stack.enter_context(keras.StatelessScope())
         yield
 
@@ -174,7 +176,9 @@ def example_losses(model: keras.Layer, seen: View, y: Any, output: int | str | N
     """The model's compiled loss, for each example at its position."""
     loss = pick(model, getattr(model, "loss", None), output)
     if loss is None:
-        raise ValueError(f'`y` needs a loss. Compile "{model.name}" with the one it was trained on.')
+        raise ValueError(
+            f'`y` needs a loss. Compile "{model.name}" with the one it was trained on.'
+        )
     loss = keras.losses.get(loss)
     function = loss.call if isinstance(loss, keras.Loss) else loss  # `call` neither casts nor sums
     losses = function(tf.cast(pick(model, y, output), seen.output.dtype), seen.output)

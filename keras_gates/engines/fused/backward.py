@@ -9,7 +9,7 @@ import operator
 from llvmlite import ir
 
 from keras_gates.engines.fused.frame import Frame
-from keras_gates.engines.fused.ir import I32, Array, Code, Value
+from keras_gates.engines.fused.ir import I8, I32, Array, Code, Value
 from keras_gates.engines.fused.matmul import Matrix, multiply
 from keras_gates.engines.fused.program import Program
 from keras_gates.engines.fused.target import Target
@@ -49,6 +49,10 @@ def _step_back(frame: Frame, step: Value, first: Value) -> None:
         with code.when(code.given("norms")), code.loop(rows) as row:
             _write_weight_norm(frame, row, step, slots.from_row(row), previous.from_row(row))
         _add_recurrent_gradient(frame, rows, slots)
+    with code.when(code.given("cuts")), code.loop(rows) as row:
+        with code.when(code.array("cuts", I8)[frame.source(row, step)] > 0):
+            with code.loop(frame.padded * program.states, step=code.lanes) as unit:
+                frame.matrix("states").row(row)[unit] = code.constant(0, code.vector)
 
 
 def _add_output_gradient(frame: Frame, row: Value, step: Value) -> None:
@@ -99,7 +103,11 @@ def _add_recurrent_gradient(frame: Frame, rows: Value, slots: Matrix) -> None:
 
 def _accumulate_weight_gradients(frame: Frame, first: Value, stop: Value) -> None:
     code, program = frame.code, frame.program
-    slots, inputs, entries = frame.matrix("slots"), frame.matrix("inputs"), frame.entries(first, stop)
+    slots, inputs, entries = (
+        frame.matrix("slots"),
+        frame.matrix("inputs"),
+        frame.entries(first, stop),
+    )
     with code.loop(stop, start=first) as step, code.loop(frame.active(step)) as row:
         frame.gather_input(row, step, inputs.row(frame.entries(first, step) + row))
     for name, products, operands, width in (

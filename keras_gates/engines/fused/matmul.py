@@ -121,7 +121,11 @@ def emit_pack(target: Target, dtype: str) -> Code:
     """Copy a (depth, columns) matrix, or the transpose of one, into zero-padded panels."""
     code = Code("pack", target, dtype)
     source = Matrix(code.array("source"), code.integer("stride"))
-    depth, columns, width = code.integer("depth"), code.integer("columns"), panel_width(target, dtype)
+    depth, columns, width = (
+        code.integer("depth"),
+        code.integer("columns"),
+        panel_width(target, dtype),
+    )
     with code.loop(columns, step=width) as first:
         panel = Matrix(code.array("panels") + first * depth, width)
         count = (columns - first).at_most(width)

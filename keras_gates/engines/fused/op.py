@@ -46,10 +46,13 @@ class _Call:
         self.primals: Tensors = {"x": scan.x, "states": tf.stack(scan.states), **recurrence.weights}
         if scan.probe is not None:
             self.primals["probe"] = scan.probe
-        masks = {"input_masks": recurrence.input_masks, "recurrent_masks": recurrence.recurrent_masks}
+        masks = {
+            "input_masks": recurrence.input_masks,
+            "recurrent_masks": recurrence.recurrent_masks,
+        }
         self.fixed: Tensors = {name: tf.stack(group) for name, group in masks.items() if group}
-        if scan.mask is not None:
-            self.fixed["mask"] = scan.mask
+        flags = {"mask": scan.mask, "cuts": scan.cuts}
+        self.fixed |= {name: tensor for name, tensor in flags.items() if tensor is not None}
 
         # What a tape follows now is a hint at which gradients will be asked for.
         taped = {name for name, tensor in self.primals.items() if private.on_tape([tensor])}
@@ -73,7 +76,9 @@ class _Call:
             results = self._on_host(lambda a: Run(plan, a).forward(keep_history), primals, shapes)
 
             def backward(d_outputs: Tensor, d_states: Tensor) -> list[Tensor]:
-                seeds = {"d_states": d_states} | ({"d_outputs": d_outputs} if plan.sequences else {})
+                seeds = {"d_states": d_states} | (
+                    {"d_outputs": d_outputs} if plan.sequences else {}
+                )
                 seeds = {name: tf.convert_to_tensor(seed) for name, seed in seeds.items()}
                 return self._backward(primals | seeds, results["history"])
 

@@ -38,7 +38,7 @@ class Run:
     """One call of a layer.
 
     `arrays` holds "x", "states" (parts, batch, units) and the `Recurrence`'s weights, and may hold
-    "mask", "input_masks" and "recurrent_masks". The backward pass reads "d_states", "history" and,
+    "mask", "cuts", "input_masks" and "recurrent_masks". The backward pass reads "d_states", "history" and,
     for sequences, "d_outputs".
     """
 
@@ -107,6 +107,7 @@ class Run:
             results["probe"] = memory.zeros(shape, self.dtype)
         shared = self._shared_arguments() | {
             "outputs": self.arrays.get("d_outputs"),
+            "cuts": self.arrays.get("cuts"),
             "dx": results.get("x"),
             "norms": results.get("probe"),
             "zeros": np.zeros(self.padded + self._whole(self.features), self.dtype),
@@ -122,7 +123,9 @@ class Run:
                 arguments["sums"] = None
             kernel = kernels.backward(self.program, self.plan.target)
             if self.segmented:
-                history = memory.empty((self.segment_steps, shard.rows, self.record_width), self.dtype)
+                history = memory.empty(
+                    (self.segment_steps, shard.rows, self.record_width), self.dtype
+                )
                 for span, checkpoint in reversed(self._segments(shard, kept)):
                     span |= {"history": history}
                     forward = replay | self._shard_arguments(shard, checkpoint.copy()) | span
@@ -168,11 +171,15 @@ class Run:
         stride = self._stride(self.program.states * self.padded)
         return [
             ({"begin": begin, "end": min(begin + self.segment_steps, shard.steps)}, checkpoint)
-            for begin, checkpoint in zip(begins, history.reshape(-1, shard.rows, stride), strict=True)
+            for begin, checkpoint in zip(
+                begins, history.reshape(-1, shard.rows, stride), strict=True
+            )
         ]
 
     def _gather_states(self, name: str, shard: Shard) -> np.ndarray:
-        rows = memory.zeros((shard.rows, self._stride(self.program.states * self.padded)), self.dtype)
+        rows = memory.zeros(
+            (shard.rows, self._stride(self.program.states * self.padded)), self.dtype
+        )
         for index, part in enumerate(self.arrays[name]):
             rows[:, index * self.padded :][:, : self.units] = part[shard.examples]
         return rows
@@ -213,7 +220,9 @@ class Run:
             "previous": max(1, program.recurrent_masks) * self.padded,
             "spare": max(self.padded, self.features),
         }
-        scratch = {n: memory.empty((entries, self._stride(w)), self.dtype) for n, w in widths.items()}
+        scratch = {
+            n: memory.empty((entries, self._stride(w)), self.dtype) for n, w in widths.items()
+        }
         if self.padded != self.units:
             scratch["previous"].fill(0)  # norms read its padding
         return {
@@ -243,6 +252,7 @@ def _checked(program: Program, arrays: Arrays) -> Arrays:
     expected = {
         "x": (batch, length, features),
         "mask": (batch, length),
+        "cuts": (batch, length),
         "states": (program.states, batch, units),
         "kernel": (features, program.gates * units),
         "recurrent_kernel": (units, program.gates * units),
@@ -261,6 +271,6 @@ def _checked(program: Program, arrays: Arrays) -> Arrays:
                 f"features needs `{name}` of shape {expected[name]}. Received {array.shape}."
             )
     return {
-        name: np.ascontiguousarray(array, bool if name == "mask" else program.dtype)
+        name: np.ascontiguousarray(array, bool if name in ("mask", "cuts") else program.dtype)
         for name, array in arrays.items()
     }

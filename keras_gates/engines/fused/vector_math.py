@@ -39,7 +39,9 @@ def _split_exp(x: Value, halved: bool = False) -> tuple[Value, Value]:
     info = np.finfo(x.code.dtype)
     bias = info.maxexp - 1 - halved
     x = x.at_least(-bias * math.log(2))  # where s becomes exactly 0
-    magic = 1.5 * 2.0**info.nmant + bias  # adding it rounds, and leaves s's exponent in the low bits
+    magic = (
+        1.5 * 2.0**info.nmant + bias
+    )  # adding it rounds, and leaves s's exponent in the low bits
     shifted = x * math.log2(math.e) + magic
     exponent = shifted - magic
     rest = x + exponent * -_LN2_HIGH + exponent * -_LN2_LOW

@@ -1,0 +1,183 @@
+"""The command's arguments. Nothing here loads TensorFlow, so help and mistakes come at once."""
+
+import argparse
+import dataclasses
+import importlib.metadata
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from keras_gates.models.names import parse
+from keras_gates.study.settings import Settings
+from keras_gates.tasks.files import ReadOptions
+from keras_gates.tasks.names import LONGEST
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}\n")
+
+
+def _whole(least: int, most: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not (text.isascii() and text.isdecimal() and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(
+                f"must be a whole number from {least} to {most:,}, not {text!r}"
+            )
+        return int(text)
+
+    return convert
+
+
+def _model(text: str) -> str:
+    try:
+        return parse(text).name
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _models(text: str) -> list[str]:
+    return list(dict.fromkeys(map(_model, text.replace(",", " ").split() or [""])))
+
+
+def _add_fields(command: argparse.ArgumentParser, title: str, fields: type) -> None:
+    group = command.add_argument_group(title)
+    for field in dataclasses.fields(fields):
+        options = {key: field.metadata.get(key) for key in ("help", "type", "choices")}
+        metavar = (
+            None
+            if options["choices"]
+            else "N"
+            if options["type"]
+            else field.name.split("_")[-1].upper()
+        )
+        group.add_argument("--" + field.name.replace("_", "-"), metavar=metavar, **options)
+
+
+def fields_of(arguments: argparse.Namespace, fields: type) -> dict[str, Any]:
+    return {field.name: getattr(arguments, field.name) for field in dataclasses.fields(fields)}
+
+
+def _add_task(command: argparse.ArgumentParser, default: list[str] | None = None) -> None:
+    what = "a name from `keras-gates tasks`, one to three files, or a folder"
+    command.add_argument(
+        "task", nargs="*" if default else "+", default=default, metavar="TASK", help=what
+    )
+    group = command.add_argument_group("data")
+    group.add_argument(
+        "--length", type=_whole(1, LONGEST), metavar="T", help="time steps in a sequence"
+    )
+    group.add_argument("--input", metavar="FEATURE", help="input feature of a catalog set")
+    group.add_argument(
+        "--from-folder", type=Path, metavar="FOLDER", help="a catalog set's original files"
+    )
+    group.add_argument(
+        "--generate", action="store_true", help="learn to write a text for each label"
+    )
+    _add_fields(command, "reading files (found out by default)", ReadOptions)
+
+
+def _add_training(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--experiment", metavar="NAME", help="in MLflow (default: the task's name)"
+    )
+    _add_fields(command, "training (the defaults depend on the task)", Settings)
+
+
+def _add_models(command: argparse.ArgumentParser) -> None:
+    what = "names from `keras-gates models`, with commas between (default: %(default)s)"
+    command.add_argument("--models", type=_models, default="rnn,lstm,gru", help=what)
+
+
+def _add_saved_model(command: argparse.ArgumentParser) -> None:
+    command.add_argument("saved", type=Path, metavar="MODEL", help="a .keras file")
+    command.add_argument("--cell", metavar="MODULE:CLASS", help="import this class of yours for it")
+
+
+def parser() -> argparse.ArgumentParser:
+    root = _Parser(
+        "keras-gates", description="Train recurrent networks and see how far they remember."
+    )
+    root.add_argument(
+        "--version", action="version", version=importlib.metadata.version("keras-gates")
+    )
+    commands = root.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, module: str, summary: str, json: bool = True) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        command.set_defaults(command=(module, name))
+        command.add_argument(
+            "--verbose", action="store_true", help="show framework logs and tracebacks"
+        )
+        if json:
+            command.add_argument("--json", action="store_true", help="print one JSON document")
+        return command
+
+    compare = add("compare", "training", "train several architectures and compare their reach")
+    _add_models(compare)
+    compare.add_argument(
+        "--seeds", type=_whole(1, 1000), default=1, metavar="K", help="runs of each"
+    )
+    _add_task(compare, default=["adding"])
+    _add_training(compare)
+
+    train = add("train", "training", "train one architecture and save it")
+    train.add_argument("--model", type=_model, default="lstm", help="(default: %(default)s)")
+    train.add_argument("--seed", type=_whole(0, 2**31), default=0, metavar="N")
+    train.add_argument(
+        "--output", "-o", type=Path, default="model.keras", help="(default: %(default)s)"
+    )
+    train.add_argument(
+        "--overwrite", action="store_true", help="replace the output file if it exists"
+    )
+    _add_task(train)
+    _add_training(train)
+
+    predict = add(
+        "predict", "saved", "continue, tag, classify, forecast or transcribe with a saved model"
+    )
+    _add_saved_model(predict)
+    predict.add_argument(
+        "file", nargs="?", type=Path, metavar="FILE", help="a file or folder of inputs"
+    )
+    predict.add_argument("--text", action="append", help="an input given here; may be repeated")
+    predict.add_argument("--encode", action="store_true", help="print each input's vector instead")
+    predict.add_argument(
+        "--steps", type=_whole(1, 10**6), default=300, metavar="N", help="characters to write"
+    )
+    predict.add_argument(
+        "--temperature", type=float, default=0.8, metavar="X", help="0 takes the likeliest"
+    )
+    predict.add_argument("--seed", type=_whole(0, 2**31), default=0, metavar="N")
+    _add_fields(predict, "reading files (found out by default)", ReadOptions)
+
+    reach = add("reach", "saved", "measure how far a saved model remembers, and why")
+    _add_saved_model(reach)
+    what = "a .npy or .npz file of inputs; for a model from `train`, also a file of its kind, or its task"
+    reach.add_argument("data", metavar="DATA", help=what)
+    reach.add_argument(
+        "--position", type=int, metavar="T", help="of the output (default: the last)"
+    )
+    reach.add_argument("--figure", type=Path, metavar="FILE", help="draw the curve into this file")
+    _add_fields(reach, "reading files (found out by default)", ReadOptions)
+
+    horizon = add("horizon", "training", "find the longest lag that each architecture learns")
+    horizon.add_argument("task", choices=("adding", "copy", "temporal-order"))
+    _add_models(horizon)
+    horizon.add_argument(
+        "--max-length", type=_whole(1, LONGEST), default=640, metavar="T", help="(default: 640)"
+    )
+    _add_training(horizon)
+
+    inspect = add("inspect", "listing", "show how files are read")
+    inspect.add_argument("files", nargs="+", type=Path, metavar="FILE")
+    _add_fields(inspect, "reading files (found out by default)", ReadOptions)
+
+    add("tasks", "listing", "list the tasks")
+    add("models", "listing", "list the architectures")
+    ui = add("ui", "store", "open the runs in MLflow's UI", json=False)
+    ui.add_argument(
+        "--port", type=_whole(1, 65535), metavar="N", help="(default: 5000, or the next free one)"
+    )
+    add("sync", "store", "send records that an MLflow server missed", json=False)
+    return root

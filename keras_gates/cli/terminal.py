@@ -1,0 +1,133 @@
+"""Results go to standard output; progress and notes to standard error."""
+
+import contextlib
+import json
+import logging
+import math
+import os
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import rich.box
+import rich.console
+import rich.progress
+import rich.table
+
+_PLAIN_LINE_SECONDS = 10
+
+
+def console(stderr: bool = False) -> rich.console.Console:
+    """Without markup, so that users' text stays text; a file or pipe gets lines unwrapped."""
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 10_000
+    return rich.console.Console(
+        stderr=stderr, markup=False, emoji=False, highlight=False, width=width
+    )
+
+
+def note(text: str) -> None:
+    console(stderr=True).print(text, soft_wrap=True)
+
+
+def print_table(columns: list[str], rows: list[list[str]], right: set[int] | None = None) -> None:
+    table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, column in enumerate(columns):
+        table.add_column(
+            column, justify="right" if index in (right or ()) else "left", overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*row)
+    console().print(table)
+
+
+def print_json(document: Any) -> None:
+    def strict(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: strict(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(strict, value))
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    print(json.dumps(strict(document), indent=2, allow_nan=False))
+
+
+@contextlib.contextmanager
+def without_noise(enabled: bool) -> Iterator[None]:
+    """Silence the frameworks. TensorFlow's C++ writes to the descriptor, past any setting."""
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # the default takes minutes
+    if not enabled:
+        yield
+        return
+    logging.disable(logging.CRITICAL)
+    with (
+        open(os.dup(2), "w", buffering=1, errors="backslashreplace") as ours,  # noqa: PTH123
+        open(os.devnull, "w") as nowhere,  # noqa: PTH123
+        contextlib.redirect_stderr(ours),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("default", module="keras_gates.tracking")
+        warnings.showwarning = lambda message, *_, **__: note(str(message))
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(ours.fileno(), 2)
+            logging.disable(logging.NOTSET)
+
+
+class Progress:
+    """A bar for the run in training, with its time left. A log file gets a line now and then."""
+
+    def __init__(self) -> None:
+        self._console = console(stderr=True)
+        self._bar = rich.progress.Progress(
+            rich.progress.TextColumn("{task.description}", markup=False),
+            rich.progress.BarColumn(),
+            rich.progress.TextColumn("{task.fields[detail]}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("starting", total=None, detail="")
+        self._label, self._printed = "", time.monotonic()
+
+    def __enter__(self) -> "Progress":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.stop()
+
+    def waiting(self, label: str) -> None:
+        self._bar.update(self._task, description=label, detail="")
+
+    def say(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True)
+
+    def step(self, label: str, done: int, total: int, loss: float) -> None:
+        now = time.monotonic()
+        if label != self._label:
+            self._label, self._start = label, (now, done)
+        detail = f"step {done:,} of {total:,}, loss {loss:.4g}"
+        if done == total:
+            detail = "scoring and measuring"
+        elif done > self._start[1] + 5:
+            detail += f", {duration((now - self._start[0]) / (done - self._start[1]) * (total - done))} left"
+        self._bar.update(
+            self._task, description=label, completed=done, total=total + 1, detail=detail
+        )
+        if self._bar.disable and now - self._printed > _PLAIN_LINE_SECONDS:
+            self._printed = now
+            self.say(f"{label}: {detail}")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,56 @@
+"""What training gives back."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from keras_gates.reach.curve import Reach
+    from keras_gates.study.predictor import Predictor
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """One architecture, trained with one seed.
+
+    Attributes:
+        status: "finished", or "diverged", which leaves `metrics` NaN and no reach or predictor.
+        metrics: on the test part, with the weights that did best on the validation part.
+        steps: training steps taken.
+        seconds: that they took, with validation and the measurements on the way.
+        context: used context, in steps.
+    """
+
+    model: str
+    seed: int
+    run_id: str
+    status: str
+    units: int
+    parameters: int
+    engine: str
+    metrics: dict[str, float]
+    steps: int
+    seconds: float
+    context: int | None = None
+    reach: "Reach | None" = dataclasses.field(default=None, repr=False)
+    predictor: "Predictor | None" = dataclasses.field(default=None, repr=False)
+
+    def to_json(self) -> dict[str, Any]:
+        plain = {k: v for k, v in vars(self).items() if k not in ("reach", "predictor")}
+        fields = ("steps", "decay", "regime", "censored")
+        return plain | {"reach": {field: getattr(self.reach, field, None) for field in fields}}
+
+
+def by_model(results: Iterable[Result]) -> dict[str, list[Result]]:
+    groups: dict[str, list[Result]] = {}
+    for result in results:
+        groups.setdefault(result.model, []).append(result)
+    return groups
+
+
+def median_and_range(values: Iterable[float | None]) -> tuple[float, float, float] | None:
+    """Over the seeds that have a value."""
+    known = [value for value in values if value is not None and math.isfinite(value)]
+    return (statistics.median(known), min(known), max(known)) if known else None

@@ -1,0 +1,48 @@
+"""How a model is trained."""
+
+import dataclasses
+import math
+from typing import Any
+
+
+def _setting(help: str, kind: type, least: float, most: float, default: Any = None) -> Any:
+    metadata = {"help": help, "type": kind, "range": (least, most), "default": default}
+    return dataclasses.field(default=None, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Each field is a flag of the command too. None takes the task's default."""
+
+    units: int | None = _setting("width of each recurrent layer", int, 1, 8192, 128)
+    parameters: int | None = _setting("size every model to this many parameters", int, 1, 5e8)
+    steps: int | None = _setting("training steps", int, 1, 1e8, 2000)
+    batch_size: int | None = _setting("examples in a step", int, 1, 65_536, 32)
+    learning_rate: float | None = _setting("Adam's peak rate", float, 1e-12, math.inf, 3e-3)
+    clip: float | None = _setting(
+        "clip gradients to this global norm; 0 for none", float, 0, math.inf, 1.0
+    )
+    truncate: int | None = _setting("cut the gradient every this many time steps", int, 1, 1e8)
+    dropout: float | None = _setting("rate on embeddings and layer outputs", float, 0, 0.95, 0.0)
+    embedding: int | None = _setting("width of token embeddings", int, 1, 8192, 64)
+    flow_every: int | None = _setting("record gradient norms every this many steps", int, 1, 1e8, 1)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, (least, most) = getattr(self, field.name), field.metadata["range"]
+            is_whole = field.metadata["type"] is int
+            fits = isinstance(value, int if is_whole else int | float) and least <= value <= most
+            if value is not None and not (fits and math.isfinite(value)):
+                bounds = (
+                    f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:,g}"
+                )
+                flag, kind = field.name.replace("_", "-"), "whole number" if is_whole else "number"
+                raise ValueError(f"--{flag} must be a {kind} {bounds}. Received {value!r}.")
+        if self.units and self.parameters:
+            raise ValueError("--units and --parameters both set a model's size. Give one of them.")
+
+    def completed(self, defaults: dict[str, Any]) -> dict[str, Any]:
+        """Every setting's value: as given, else the task's default, else the general one."""
+        general = {field.name: field.metadata["default"] for field in dataclasses.fields(self)}
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return general | defaults | given

@@ -1,0 +1,1 @@
+"""For each kind of data, how it is encoded, scored and predicted."""

@@ -1,0 +1,103 @@
+"""What every kind of task provides."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar
+
+import numpy as np
+
+from keras_gates.models.shape import Shape
+from keras_gates.tasks.examples import Examples
+from keras_gates.tasks.scores import Predict, Scores
+from keras_gates.tasks.vocabulary import Vocabulary, best
+
+_CODECS: dict[str, type["Codec"]] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Codec(abc.ABC):
+    """Between raw records and a model. Its fields, learned from the training part, are saved too.
+
+    Attributes:
+        length: the window of a text or series; for other data, its longest sequence.
+    """
+
+    kind: ClassVar[str]
+    baseline_name: ClassVar[str]
+
+    length: int
+
+    def __init_subclass__(cls) -> None:
+        _CODECS[cls.__name__] = cls
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> Shape: ...
+
+    @property
+    @abc.abstractmethod
+    def metric(self) -> str:
+        """The score that tables show."""
+
+    @abc.abstractmethod
+    def defaults(self, train: Examples) -> dict[str, Any]:
+        """Training settings that work for this much data of this kind."""
+
+    @abc.abstractmethod
+    def encode(self, records: Any, training: bool = False) -> Examples: ...
+
+    @abc.abstractmethod
+    def score(self, predict: Predict, records: Any, examples: Examples) -> Scores: ...
+
+    def validate(self, predict: Predict, records: Any, examples: Examples) -> Scores:
+        """Scores to choose the best weights by: the first of them decides."""
+        scores = self.score(predict, records, examples)
+        return {self.metric: scores[self.metric]} | scores
+
+    @abc.abstractmethod
+    def baseline(self, train: Any, test: Any) -> Scores:
+        """The scores of a rule that needs no memory."""
+
+    @abc.abstractmethod
+    def records(self, inputs: Any) -> Any:
+        """Records without targets, from plain Python values."""
+
+    @abc.abstractmethod
+    def predict(self, predict: Predict, records: Any, sampling: "Sampling") -> list[Any]: ...
+
+    def sample(self, examples: Examples, count: int) -> tuple[Any, np.ndarray]:
+        """Examples to measure reach and used context on."""
+        chosen = examples.spread(count)
+        return chosen.take(np.arange(len(chosen)))
+
+    def spell(self, x: np.ndarray) -> list[str] | None:
+        """One example's tokens, if it is text."""
+        return None
+
+    def to_json(self) -> dict[str, Any]:
+        return {"codec": type(self).__name__, "fields": dataclasses.asdict(self)}
+
+    @staticmethod
+    def from_json(saved: dict[str, Any]) -> "Codec":
+        codec, fields = _CODECS[saved["codec"]], dict(saved["fields"])
+        for field in dataclasses.fields(codec):
+            if field.type is Vocabulary:
+                fields[field.name] = Vocabulary(**fields[field.name])
+        return codec(**fields)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """How text is generated. A `temperature` of 0 always takes the likeliest token."""
+
+    steps: int = 300
+    temperature: float = 0.8
+    seed: int = 0
+
+    def choose(self, logits: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Adding Gumbel noise and taking the best is a draw from the softmax."""
+        return best(logits + self.temperature * rng.gumbel(size=logits.shape))
+
+
+def steps_for(examples: Examples, batch_size: int, epochs: float, least: int, most: int) -> int:
+    return int(np.clip(round(epochs * len(examples) / batch_size, -2), least, most))

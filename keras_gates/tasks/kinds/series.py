@@ -1,0 +1,136 @@
+"""The next value of one column of a time series."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from keras_gates.models.shape import Shape
+from keras_gates.tasks import scores
+from keras_gates.tasks.examples import Examples
+from keras_gates.tasks.files import Series
+from keras_gates.tasks.kinds.base import Codec, Sampling, steps_for
+from keras_gates.tasks.scores import Predict, Scores
+from keras_gates.tasks.vocabulary import Vocabulary
+
+MOST_CATEGORIES = 32  # a text column with more values is names or notes, and isn't read
+
+
+def _carried_forward(values: np.ndarray) -> np.ndarray:
+    """Gaps take the last value before them, never a later one."""
+    return values[np.maximum.accumulate(np.where(np.isnan(values), 0, np.arange(len(values))))]
+
+
+def _known(values: np.ndarray) -> np.ndarray:
+    return values[~np.isnan(values)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Forecaster(Codec):
+    """The model predicts the change from the last known value, in units of `change`.
+
+    `scaling` holds each numeric column's mean and standard deviation.
+    """
+
+    kind = "series"
+    metric = "mse"
+    baseline_name = "repeating the last value"
+
+    target: str
+    scaling: dict[str, list[float]]
+    gappy: list[str]
+    categories: dict[str, list[str]]
+    change: float
+
+    @classmethod
+    def fit(cls, train: Series, length: int | None) -> "Forecaster":
+        if train.target is None:
+            raise ValueError(
+                f"Name the column to forecast with --target: {', '.join(train.columns)}."
+            )
+        if len(target := _known(train.columns[train.target])) < 10:
+            raise ValueError(
+                f"Column {train.target!r} has too few values to train on: {len(target)}."
+            )
+        known = {name: _known(values) for name, values in train.columns.items()}
+        scaling = {n: [float(v.mean()), float(v.std()) or 1.0] for n, v in known.items() if len(v)}
+        kinds = {n: Vocabulary.of(filter(None, v)).tokens for n, v in train.categories.items()}
+        return cls(
+            length=length or max(2, min(48, len(target) // 20)),
+            target=train.target,
+            scaling=scaling,
+            gappy=[name for name in scaling if len(known[name]) < len(train.columns[name])],
+            categories={n: values for n, values in kinds.items() if len(values) <= MOST_CATEGORIES},
+            change=float(np.sqrt(np.mean(np.diff(target) ** 2))) or 1.0,
+        )
+
+    @property
+    def shape(self) -> Shape:
+        features = 1 + len(self.scaling) + len(self.gappy) + sum(map(len, self.categories.values()))
+        return Shape("many-to-one", 1, self.length, features, regression=True)
+
+    def defaults(self, train: Examples) -> dict[str, Any]:
+        steps = steps_for(train, 64, 6, 300, 3000)
+        return {"units": 64, "batch_size": 64, "steps": steps, "learning_rate": 3e-3}
+
+    def _matched(self, records: Series) -> Series:
+        """The columns that the model reads, whatever their letter case."""
+        numeric, texts = (
+            {n.casefold(): v for n, v in d.items()} for d in (records.columns, records.categories)
+        )
+        missing = [name for name in self.scaling if name.casefold() not in numeric]
+        if missing := missing + [name for name in self.categories if name.casefold() not in texts]:
+            raise ValueError(
+                f"The series lacks values in columns that the model reads: {', '.join(missing)}."
+            )
+        columns = {name: numeric[name.casefold()] for name in self.scaling}
+        return Series(
+            columns, {name: texts[name.casefold()] for name in self.categories}, self.target
+        )
+
+    def _features(self, records: Series) -> np.ndarray:
+        filled = {name: _carried_forward(records.columns[name]) for name in self.scaling}
+        columns = [np.diff(filled[self.target], prepend=np.nan) / self.change]
+        columns += [
+            (filled[name] - mean) / deviation for name, (mean, deviation) in self.scaling.items()
+        ]
+        columns += [np.isnan(records.columns[name]) for name in self.gappy]
+        for name, values in self.categories.items():
+            columns += [np.array(records.categories[name], object) == value for value in values]
+        return np.nan_to_num(np.stack(columns, axis=1).astype("float32"))
+
+    def encode(self, records: Series, training: bool = False) -> Examples:
+        records = self._matched(records)
+        values = records.columns[self.target]
+        changes = (values[1:] - _carried_forward(values)[:-1])[self.length - 1 :] / self.change
+        if not len(rows := np.flatnonzero(~np.isnan(changes))):
+            raise ValueError(
+                f"A part of the series has {len(values):,} rows, with no known {self.target!r} after "
+                f"a window of {self.length:,}. Use more rows or a smaller --length."
+            )
+        windows = sliding_window_view(self._features(records)[:-1], self.length, axis=0)
+        return Examples((windows.transpose(0, 2, 1),), changes[:, None].astype("float32"), rows)
+
+    def score(self, predict: Predict, records: Series, examples: Examples) -> Scores:
+        errors = [output - y for _, output, y in scores.outputs_of(predict, examples)]
+        loss = float(np.mean(np.concatenate(errors).astype(float) ** 2))
+        return {"mse": loss * self.change**2, "loss": loss}
+
+    def baseline(self, train: Series, test: Series) -> Scores:
+        return self.score(lambda x: np.zeros((len(x), 1)), test, self.encode(test))
+
+    def records(self, inputs: Any) -> Series:
+        """From a data frame, or a dict of columns, oldest row first."""
+        columns = {n: np.array(inputs[n], float) for n in self.scaling if n in inputs}
+        return Series(
+            columns, {n: list(inputs[n]) for n in self.categories if n in inputs}, self.target
+        )
+
+    def predict(self, predict: Predict, records: Series, sampling: Sampling) -> list[float]:
+        """The target's value at the step after the last row."""
+        records = self._matched(records)
+        window = self._features(records)[-self.length :]
+        if np.isnan(last := _carried_forward(records.columns[self.target])[-1]):
+            raise ValueError(f"Column {self.target!r} has no value to forecast from.")
+        return [float(last + self.change * predict(window[None])[0, 0])]

@@ -1,0 +1,160 @@
+"""A task: data in three parts, how to encode and score it, and a baseline."""
+
+import dataclasses
+import functools
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from keras_gates.tasks import files
+from keras_gates.tasks.examples import Examples
+from keras_gates.tasks.holdout import three_parts
+from keras_gates.tasks.kinds.base import Codec
+from keras_gates.tasks.kinds.classification import (
+    Images,
+    PixelClassifier,
+    SoundClassifier,
+    TextClassifier,
+)
+from keras_gates.tasks.kinds.generation import TextWriter, Transcriber
+from keras_gates.tasks.kinds.series import Forecaster
+from keras_gates.tasks.kinds.synthetic import SYNTHETIC
+from keras_gates.tasks.kinds.tagging import Tagger
+from keras_gates.tasks.kinds.text import LanguageModel
+from keras_gates.tasks.names import LONGEST, SYNTHETIC_LENGTH, TASKS
+from keras_gates.tasks.scores import Scores
+from keras_gates.tasks.vocabulary import words
+
+Source = str | os.PathLike[str]
+
+_CODECS: dict[type, Any] = {
+    files.Text: LanguageModel,
+    files.Tagged: Tagger,
+    files.Labelled: TextClassifier,
+    files.Series: Forecaster,
+    files.Pairs: Transcriber,
+    files.Clips: SoundClassifier,
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Task:
+    """`records` and `examples` hold "train", "validation" and "test", raw and encoded.
+
+    Attributes:
+        dataset: the full name of the TensorFlow Datasets set behind it.
+        notes: what the user should know about how the data was read.
+    """
+
+    name: str
+    dataset: str
+    codec: Codec
+    records: dict[str, Any] = dataclasses.field(repr=False)
+    examples: dict[str, Examples] = dataclasses.field(repr=False)
+    notes: list[str]
+
+    @functools.cached_property
+    def baseline(self) -> Scores:
+        """The test scores of a rule that needs no memory."""
+        return self.codec.baseline(self.records["train"], self.records["test"])
+
+    def sample(self, count: int = 128) -> tuple[Any, Any]:
+        """Validation examples (x, y) to measure reach and used context on."""
+        return self.codec.sample(self.examples["validation"], count)
+
+
+def load_task(
+    source: Source | Sequence[Source] = "adding",
+    *,
+    length: int | None = None,
+    input: str | None = None,
+    from_folder: Source | None = None,
+    generate: bool = False,
+    **read_options: str | None,
+) -> Task:
+    """A task by name, or from one to three files, or from a folder.
+
+    Args:
+        length: of a synthetic task, of the windows of a text or series, or the most words of a text.
+        input: the input feature of a catalog set; `target` names its target.
+        from_folder: holds a catalog set's original files, in place of a download.
+        generate: for labelled texts, write a text for the label, rather than the reverse.
+        **read_options: the flags of `keras-gates inspect`, such as `target`.
+    """
+    sources = [source] if isinstance(source, str | os.PathLike) else list(source)
+    options, name = files.ReadOptions(**read_options), str(sources[0])
+    if length is not None and not 1 <= length <= LONGEST:
+        raise ValueError(f"The length must be from 1 to {LONGEST:,}. Received {length:,}.")
+    if is_name(sources) and name.lower() in SYNTHETIC:
+        return _synthetic(name.lower(), length or SYNTHETIC_LENGTH)
+    if is_name(sources):
+        from keras_gates.tasks.catalog import load_catalog
+
+        folder = Path(from_folder).resolve() if from_folder else None
+        found = load_catalog(name.removesuffix("-permuted"), input, options.target, folder)
+        (splits, dataset), notes = found, []
+    else:
+        from keras_gates.tasks.builders import load_files
+
+        corpus, dataset = load_files([Path(path) for path in sources], options)
+        splits, notes, name = corpus.splits, list(corpus.notes), Path(name).resolve().name
+    records = three_parts(splits, notes)
+    codec = _fit(records["train"], name, length, generate)
+    return _task(name, dataset, codec, records, notes + _cautions(codec, records))
+
+
+def is_name(sources: Sequence[Source]) -> bool:
+    """Whether this names a task, not files. A folder called like a task needs a ./ before it."""
+    name = sources[0]
+    if len(sources) > 1 or not isinstance(name, str) or Path(name).is_file():
+        return False
+    is_plain = bool(re.fullmatch(r"[A-Za-z][\w-]*(/[\w-]+)?(:[\d.*]+)?", name))
+    return is_plain and (name in TASKS or not Path(name).exists())
+
+
+def _synthetic(name: str, length: int) -> Task:
+    from keras_gates.tasks.builders import load_synthetic
+
+    if length < SYNTHETIC[name].shortest:
+        raise ValueError(f"The task {name} needs a length of at least {SYNTHETIC[name].shortest}.")
+    records, dataset = load_synthetic(codec := SYNTHETIC[name](length))
+    return _task(name, dataset, codec, records, [])
+
+
+def _task(name: str, dataset: str, codec: Codec, records: dict[str, Any], notes: list[str]) -> Task:
+    examples = {part: codec.encode(found, part == "train") for part, found in records.items()}
+    return Task(name, dataset, codec, records, examples, notes)
+
+
+def _fit(train: Any, name: str, length: int | None, generate: bool) -> Codec:
+    if generate:
+        if not isinstance(train, files.Labelled):
+            raise ValueError(f"--generate needs texts with labels, which {name} doesn't hold.")
+        return TextWriter.fit(train, length)
+    if length and not isinstance(train, files.Text | files.Series | files.Labelled):
+        raise ValueError(f"The sequences of {name} are read whole. Leave out --length.")
+    if isinstance(train, Images):
+        return PixelClassifier.fit(train, permuted=name.endswith("-permuted"))
+    return _CODECS[type(train)].fit(train, length)
+
+
+def _cautions(codec: Codec, records: dict[str, Any]) -> list[str]:
+    """What the encoding leaves out."""
+    if isinstance(codec, Forecaster):
+        known = {*codec.scaling, *codec.categories}
+        columns = [*records["train"].columns, *records["train"].categories]
+        unread = ", ".join(name for name in columns if name not in known)
+        return [f"Not read, being empty or mostly distinct texts: {unread}."] if unread else []
+    if isinstance(codec, TextClassifier | TextWriter):
+        split, unit = (
+            (words, "words") if isinstance(codec, TextClassifier) else (list, "characters")
+        )
+        cut = sum(
+            len(split(text)) > codec.length for part in records.values() for text in part.texts
+        )
+        return [
+            f"{cut:,} text(s) are cut to their first {codec.length:,} {unit} (--length)."
+        ] * bool(cut)
+    return []

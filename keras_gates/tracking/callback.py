@@ -1,0 +1,93 @@
+"""Flow and reach of your own `fit`, in MLflow."""
+
+import os
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import mlflow
+import tensorflow as tf
+from keras import tree
+from mlflow.utils.autologging_utils import autologging_is_disabled
+
+from keras_gates.reach.examples import DATASET_EXAMPLES, groups, take
+from keras_gates.tracking import store
+from keras_gates.tracking.recorder import Recorder
+from keras_gates.tracking.run_log import RunLog, key_part
+from keras_gates.tracking.versions import versions
+
+
+class MlflowCallback(Recorder):
+    """A `GradientFlow` that also measures reach, and logs both with their figures.
+
+    It writes to the active MLflow run, which it leaves open. With none, each `fit` gets a new run.
+    Afterwards `run_id` names the run, and `diagnosis` is the trained model's.
+
+    Args:
+        x: examples to measure reach on, as for `measure_reach`. The first 256 are used.
+        y: their targets, or True for a data set's own. With them, used context is measured too.
+        every: record flow, the loss and the gradient's norm every this many training steps.
+        tokens: the first example's text, by step, to draw shaded by its influence.
+        run_name: of a new run. Default: the model's name.
+        **reach_options: `position`, `source`, `output`, `aligned` and `seed` of `measure_reach`.
+    """
+
+    def __init__(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        every: int = 1,
+        tokens: Sequence[str] | None = None,
+        run_name: str | None = None,
+        **reach_options: Any,
+    ) -> None:
+        first = next(groups(x, y))  # wrong arguments fail here, and not after the training
+        if not isinstance(x, tf.data.Dataset):
+            x, y = take(first, slice(DATASET_EXAMPLES))
+            y = y if len(tree.flatten(x)[0]) > 1 else None
+        super().__init__(x, y, every=every, tokens=tokens, **reach_options)
+        self.run_name = run_name
+        self.run_id: str | None = None
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if self.run_id:
+            self._unfinished()
+        self._own_run = (active := mlflow.active_run()) is None
+        if active is not None:
+            uri = mlflow.get_tracking_uri()
+            self.log = RunLog(store.connect(uri), uri, active.info.run_id)
+        else:
+            uri = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+            self.log = RunLog.new(
+                store.Store(_experiment(uri), uri), self.run_name or self.model.name
+            )
+            self.log.params(versions())
+        self.run_id = self.log.run_id
+        # Keras doesn't tell a callback that `fit` failed.
+        self._unfinished = weakref.finalize(
+            self, self.log.close, "FAILED" if self._own_run else None
+        )
+        autologged = not all(map(autologging_is_disabled, ("keras", "tensorflow")))
+        self.loss_key = "batch_loss" if autologged else "loss"  # theirs is by epoch
+        super().on_train_begin(logs)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        super().on_epoch_end(epoch, logs)
+        if self._own_run:
+            scalars = {k: float(v) for k, v in (logs or {}).items() if isinstance(v, int | float)}
+            self.log.metrics(
+                {f"epoch/{key_part(k)}": v for k, v in scalars.items()}, self.steps_done
+            )
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self.finish()
+        self._unfinished.detach()
+        self.log.close("FINISHED" if self._own_run else None)
+
+
+def _experiment(uri: str | None) -> str:
+    """The one chosen with `mlflow.set_experiment` or in the environment, if any."""
+    if chosen := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+        return store.connect(uri or store.tracking_uri()).get_experiment(chosen).name
+    return os.environ.get("MLFLOW_EXPERIMENT_NAME") or "keras-gates"

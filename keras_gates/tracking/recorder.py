@@ -1,0 +1,89 @@
+"""The callback that writes flow and reach into a run that it is given."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from keras_gates.hooks.flow import GradientFlow
+from keras_gates.hooks.probed_step import Record
+from keras_gates.plots import figures
+from keras_gates.reach.context import Context, measure_context
+from keras_gates.reach.curve import Reach
+from keras_gates.reach.diagnosis import Diagnosis, diagnose
+from keras_gates.reach.gradient import measure_reach
+from keras_gates.tracking import measurements
+from keras_gates.tracking.run_log import RunLog
+
+_REACH_MEASUREMENTS = 8  # during one `fit`, at most
+
+
+class Recorder(GradientFlow):
+    """Logs the loss and gradient norm of each recorded step, and reach before, during and after."""
+
+    log: RunLog
+    loss_key = "loss"
+
+    def __init__(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        every: int = 1,
+        tokens: Sequence[str] | None = None,
+        **reach_options: Any,
+    ) -> None:
+        super().__init__(every)
+        self.x, self.y, self.tokens, self.reach_options = x, y, tokens, reach_options
+        self.reach_history: dict[int, Reach] = {}
+        self.diagnosis: Diagnosis | None = None
+        self.context: Context | None = None
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        super().on_train_begin(logs)
+        self._first_step, self._recorded, self._clipped = self.steps_done, 0, 0
+        reach = self._measure(measure_reach)
+        if not self.steps_done:
+            measurements.log_reach_curve(self.log, reach, "reach_before")
+        self._note(reach)
+
+    def on_record(self, step: int, record: Record) -> None:
+        super().on_record(step, record)
+        self._recorded += 1
+        self._clipped += record.clipped
+        self._clips = record.clip_norm is not None
+        self.log.metrics({self.loss_key: record.loss, "grad_norm": record.grad_norm}, step)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._recorded and self._clips:
+            self.log.metrics({"clipped_share": self._clipped / self._recorded}, self.steps_done)
+        epochs = self.params["epochs"]
+        if (
+            epoch + 1 < epochs
+            and not self.model.stop_training
+            and (epoch + 1) % -(-epochs // _REACH_MEASUREMENTS) == 0
+        ):
+            self._note(self._measure(measure_reach))
+
+    def finish(self) -> None:
+        """Measure the model as it now is, and log the curves and figures."""
+        self.diagnosis = diagnosis = self._measure(diagnose)
+        self._note(diagnosis.reach)
+        measurements.log_diagnosis(self.log, diagnosis, self.steps_done)
+        measurements.log_flow(self.log, self, self._first_step)
+        if self.y is not None:
+            output = self.reach_options.get("output")
+            self.context = context = measure_context(self.model, self.x, self.y, output=output)
+            self.log.metrics({"context/steps": context.steps}, self.steps_done)
+            self.log.curve("context/loss", context.kept, context.loss)
+        with self.log.artifacts() as folder:
+            measurements.write_artifacts(folder, self, self.reach_history, diagnosis)
+            if self.tokens is not None:
+                figures.plot_influence(diagnosis.reach, self.tokens).savefig(
+                    folder / "influence.png"
+                )
+
+    def _measure(self, measure: Callable[..., Any]) -> Any:
+        return measure(self.model, self.x, **self.reach_options)
+
+    def _note(self, reach: Reach) -> None:
+        self.reach_history[self.steps_done] = reach
+        measurements.log_reach_scalars(self.log, reach, self.steps_done)

@@ -1,0 +1,88 @@
+"""Writing to one MLflow run, in batches."""
+
+import contextlib
+import math
+import re
+import shutil
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from mlflow import MlflowClient
+
+from keras_gates.tracking.outbox import Outbox
+from keras_gates.tracking.store import Store
+
+_BATCH_POINTS, _BATCH_SECONDS = 1000, 5.0
+_LONGEST_VALUE = 6000
+
+
+def key_part(name: str) -> str:
+    """A user's name for a layer or weight, in the characters that MLflow allows in a key."""
+    return re.sub(r"[^\w.\- /]|\.(?=\.)", "_", name)
+
+
+def _now() -> int:
+    return time.time_ns() // 1_000_000
+
+
+class RunLog:
+    """Nothing here waits for the store, or fails with it, until `close`."""
+
+    def __init__(self, client: MlflowClient, uri: str, run_id: str) -> None:
+        self.run_id, self._outbox = run_id, Outbox(client, uri, run_id)
+        self._points: list[tuple[str, float, int, int]] = []
+        self._flushed = time.monotonic()
+
+    @classmethod
+    def new(cls, store: Store, name: str, tags: Mapping[str, str] | None = None) -> "RunLog":
+        run = store.client.create_run(store.experiment_id, run_name=name, tags=dict(tags or {}))
+        return cls(store.client, store.uri, run.info.run_id)
+
+    def metrics(self, values: Mapping[str, float | None], step: int = 0) -> None:
+        """None and infinities become NaN: MLflow would store an infinity as a finite number."""
+        for key, value in values.items():
+            finite = value is not None and math.isfinite(value)
+            self._points.append((key, float(value or 0) if finite else math.nan, _now(), int(step)))
+        if len(self._points) >= _BATCH_POINTS or time.monotonic() - self._flushed > _BATCH_SECONDS:
+            self.flush()
+
+    def curve(self, key: str, steps: Iterable[int], values: Iterable[float]) -> None:
+        """A curve against lag or time step. Points without a finite value are left out."""
+        for step, value in zip(steps, values, strict=True):
+            if math.isfinite(value):
+                self.metrics({key: value}, step)
+
+    def params(self, values: Mapping[str, Any]) -> None:
+        self._outbox.post({"params": _as_text(values)})
+
+    def tags(self, values: Mapping[str, Any]) -> None:
+        self._outbox.post({"tags": _as_text(values)})
+
+    @contextlib.contextmanager
+    def artifacts(self) -> Iterator[Path]:
+        """A folder whose files become the run's artifacts."""
+        folder = self._outbox.draft("artifacts")
+        folder.mkdir()
+        try:
+            yield folder
+            self._outbox.post_draft(folder)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def flush(self) -> None:
+        points, self._points, self._flushed = self._points, [], time.monotonic()
+        if points:
+            self._outbox.post({"metrics": points})
+
+    def close(self, status: str | None = None) -> None:
+        """Send what is left. With a `status`, such as "FINISHED", end the run."""
+        self.flush()
+        if status:
+            self._outbox.post({"status": status, "time": _now()})
+        self._outbox.close()
+
+
+def _as_text(values: Mapping[str, Any]) -> dict[str, str]:
+    return {key: str(value)[:_LONGEST_VALUE] for key, value in values.items()}
