@@ -113,6 +113,13 @@ def on_tape(tensors: list[Tensor]) -> bool:
     return record.should_record_backprop(tensors)
 
 
+def apart_from_forward_mode() -> contextlib.AbstractContextManager[None]:
+    """Forward mode differentiates our backward pass, and meanwhile keeps new tapes from recording."""
+    from tensorflow.python.eager import forwardprop_util
+
+    return forwardprop_util.push_forwardprop_state()
+
+
 def has_stock_gradient(op: Any) -> bool:
     """Whether a `tf.custom_gradient` is TensorFlow's own exact one, as for silu and float64 tanh."""
     from tensorflow.python.framework.ops import get_gradient_function

@@ -36,7 +36,8 @@ def build_model(
     if shape.form in ("one-to-many", "unaligned"):
         # The decoder sees the source's summary at every step, which works with any cell's state.
         so_far = keras.Input((None,), dtype="int32", name="so_far")
-        written = keras.layers.Embedding(shape.outputs, embedding, mask_zero=True)(so_far)
+        embed = keras.layers.Embedding(shape.outputs, embedding, mask_zero=True, name="written")
+        written = embed(so_far)
         forward = dataclasses.replace(architecture, bidirectional=False, pooled=False)
         decoder = dataclasses.replace(parts, architecture=forward)
         x = decoder.stack(Condition(name="bridge")([written, x]), "decoder", sequences=True)

@@ -86,7 +86,10 @@ class Fitting(keras.callbacks.Callback):
 
         # Rounds are whole, so the last may ask for more steps than are taken.
         steps = tf.data.Dataset.range(self.step, 2 * self.settings["steps"])
-        return steps.map(tf.autograph.experimental.do_not_convert(load)).prefetch(2)
+        options = tf.data.Options()
+        options.autotune.enabled = False  # there is nothing to tune, and its thread is slow to stop
+        batches = steps.map(tf.autograph.experimental.do_not_convert(load)).prefetch(2)
+        return batches.with_options(options)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self.step += 1

@@ -1,7 +1,6 @@
 """Turns emitted code into a function that Python calls without holding the GIL."""
 
 import ctypes
-import threading
 from collections.abc import Mapping
 
 import llvmlite.binding as llvm
@@ -10,8 +9,6 @@ import numpy as np
 from keras_gates.engines.fused.ir import Code
 
 Argument = int | np.ndarray | None
-
-_compiling = threading.Lock()
 
 
 def optimised(code: Code) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
@@ -36,9 +33,8 @@ class Kernel:
     """A compiled function. It trusts its arguments: `runner` is what checks them."""
 
     def __init__(self, code: Code) -> None:
-        with _compiling:
-            self._engine = llvm.create_mcjit_compiler(*optimised(code))
-            self._engine.finalize_object()
+        self._engine = llvm.create_mcjit_compiler(*optimised(code))
+        self._engine.finalize_object()
         self.address: int = self._engine.get_function_address(code.name)
         self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
         self._names = tuple(code.arguments)

@@ -1,30 +1,37 @@
 """Compiled kernels, each built at its first use and kept for the life of the process."""
 
 import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
 
 from keras_gates.engines.fused.backward import emit_backward
 from keras_gates.engines.fused.forward import emit_forward
+from keras_gates.engines.fused.ir import Code
 from keras_gates.engines.fused.jit import Kernel
 from keras_gates.engines.fused.matmul import emit_matmul, emit_pack
-from keras_gates.engines.fused.program import Program
-from keras_gates.engines.fused.target import Target
+
+_compiled: dict[tuple[Any, ...], Kernel] = {}
+
+# Kernels call each other by address, so two threads must never each build one and drop either.
+_compiling = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_compiling.acquire,
+        after_in_parent=_compiling.release,
+        after_in_child=_compiling.release,
+    )
 
 
-@functools.cache
-def matmul(target: Target, dtype: str) -> Kernel:
-    return Kernel(emit_matmul(target, dtype))
+def _kernel(emit: Callable[..., Code], *subject: Any) -> Kernel:
+    with _compiling:
+        if (kernel := _compiled.get((emit, *subject))) is None:
+            kernel = _compiled[emit, *subject] = Kernel(emit(*subject))
+    return kernel
 
 
-@functools.cache
-def pack(target: Target, dtype: str) -> Kernel:
-    return Kernel(emit_pack(target, dtype))
-
-
-@functools.cache
-def forward(program: Program, target: Target) -> Kernel:
-    return Kernel(emit_forward(program, target))
-
-
-@functools.cache
-def backward(program: Program, target: Target) -> Kernel:
-    return Kernel(emit_backward(program, target))
+matmul = functools.partial(_kernel, emit_matmul)
+pack = functools.partial(_kernel, emit_pack)
+forward = functools.partial(_kernel, emit_forward)
+backward = functools.partial(_kernel, emit_backward)

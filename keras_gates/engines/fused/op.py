@@ -112,7 +112,8 @@ class _Call:
         def gradient(*cotangents: Tensor) -> list[Tensor]:
             names = [name for name in self.primals if name in self.wanted]
             pairs = {n: c for n, c in zip(names, cotangents, strict=True) if n != "probe"}
-            return _differentiate_twice(self.recurrence, self.scan, given, pairs)
+            with private.apart_from_forward_mode():
+                return _differentiate_twice(self.recurrence, self.scan, given, pairs)
 
         return gradient
 

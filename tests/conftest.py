@@ -1,0 +1,62 @@
+"""Tests are stricter than users: warnings fail them, and so does any way out of this machine."""
+
+import ipaddress
+import os
+import socket
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+_scratch = tempfile.TemporaryDirectory(prefix="keras-gates-tests-")
+os.environ |= {
+    "KERAS_BACKEND": "tensorflow",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    "TFDS_DATA_DIR": _scratch.name,
+}
+for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_ID", "MLFLOW_EXPERIMENT_NAME"):
+    os.environ.pop(name, None)
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    _scratch.cleanup()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def loopback_only():
+    resolve = socket.getaddrinfo
+
+    def guarded(host, *args, **kwargs):
+        if host != "localhost" and not ipaddress.ip_address(host).is_loopback:
+            raise AssertionError(f"A test tried to reach {host}.")
+        return resolve(host, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(socket, "getaddrinfo", guarded)
+        yield
+
+
+@pytest.fixture
+def workdir(tmp_path, monkeypatch):
+    """A fresh working directory, and so a fresh MLflow store."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("KERAS_GATES_DATA"):
+        pytest.skip("KERAS_GATES_DATA is not set")
+    return Path(os.environ["KERAS_GATES_DATA"])

@@ -1,0 +1,130 @@
+"""Cells that users write."""
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+from support import assert_close, normal, outputs_and_gradients, randomise
+
+import keras_gates as kg
+
+X = normal(4, 3, 2)
+
+
+def cell_of(update, **attributes):
+    attributes = {"gates": ("a", "b"), "unit_weights": {"p": "ones"}} | attributes
+    return type(
+        "Own", (kg.Cell,), {"update": lambda self, x, r, s, w: update(x, r, s, w), **attributes}
+    )
+
+
+def both_engines(kind):
+    layers = [
+        kg.RNN(kind(7), return_sequences=True, engine=engine) for engine in ("auto", "portable")
+    ]
+    for layer in layers:
+        layer.build(X.shape)
+    assert_close(*(outputs_and_gradients(randomise(layer), X) for layer in layers))
+    return layers[0].last_engine
+
+
+OPS = {
+    "trigonometry": lambda a, b: ops.sin(a) * ops.cos(b) + ops.sinh(a / 4) - ops.cosh(b / 4),
+    "extremes": lambda a, b: ops.maximum(a, b) - 0.5 * ops.minimum(a, 0.1) + ops.clip(b, -0.3, 0.3),
+    "powers": lambda a, b: (
+        ops.tanh(a) ** 3 + ops.power(ops.abs(a) + 0.5, ops.tanh(b)) + 2 ** ops.tanh(b)
+    ),
+    "roots": lambda a, b: a * ops.rsqrt(ops.square(b) + 1) + ops.reciprocal(ops.sqrt(a * a + 2)),
+    "logs": lambda a, b: ops.logaddexp(a, b) - ops.log(1 + b * b) + ops.erf(a),
+    "choices": lambda a, b: (
+        ops.where(ops.logical_or(a > b, b <= -0.2), a, -b) + ops.cast(a != b, "float32")
+    ),
+    "steps": lambda a, b: a + ops.stop_gradient(ops.round(a) - a) + ops.sign(b) * ops.floor(b) * b,
+    "constants": lambda a, b: (
+        ops.ones_like(a) - ops.zeros_like(b) + ops.tanh(a * b) * np.float32(0.5)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_elementwise_ops_are_fused(name):
+    kind = cell_of(lambda x, r, s, w: OPS[name](x.a + r.a, x.b * r.b + w.p * ops.tanh(s.h)))
+    assert both_engines(kind).name == "fused"
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda x, r, s, w: ops.tanh(x.a + r.a) * x.a + (r.b + x.b),
+        lambda x, r, s, w: ops.tanh(x.a + r.b),
+        lambda x, r, s, w: x.b,
+    ],
+    ids=["a part used twice", "crossed and unused parts", "no update at all"],
+)
+def test_parts_are_merged_only_where_that_is_safe(update):
+    assert both_engines(cell_of(update)).name == "fused"
+
+
+def test_several_outputs():
+    update = lambda x, r, s, w: (ops.tanh(x.a + r.a + s.c), s.c / 2 + x.b)  # noqa: E731
+    kind = cell_of(update, states=("h", "c"), outputs=("c", "h"))
+    assert both_engines(kind).name == "fused"
+    y, h, c = kg.RNN(kind(3), return_state=True)(X)
+    assert_close(y, np.hstack([c, h]), 0)
+
+
+@pytest.mark.parametrize(
+    ("update", "reason"),
+    [
+        (lambda x, r, s, w: ops.tanh(x.a + r.a - ops.mean(x.b, -1, keepdims=True)), "Mean"),
+        (
+            lambda x, r, s, w: ops.tanh(x.a + r.a * np.arange(7, dtype="float32")),
+            "array of constants",
+        ),
+        (lambda x, r, s, w: ops.flip(ops.tanh(x.a + r.a), -1), "Reverse"),
+    ],
+)
+def test_anything_else_falls_back_with_the_reason(update, reason):
+    engine = both_engines(cell_of(update))
+    assert engine.name == "portable" and reason in engine.reason
+
+
+def test_a_weight_read_behind_the_engines_back_still_gets_its_gradient():
+    class Scaled(kg.Cell):
+        def build(self, shape):
+            super().build(shape)
+            self.scale = self.add_weight((), "ones")
+
+        def update(self, x, r, state, w):
+            return ops.tanh(x.h + r.h) * self.scale
+
+    assert "unit_weights" in both_engines(Scaled).reason
+
+
+def test_mistakes_are_named():
+    with pytest.raises(ValueError, match="tuple of distinct Python names"):
+        cell_of(None, gates="ab")(3)
+    with pytest.raises(ValueError, match=r"outputs names \['c'\]"):
+        cell_of(None, outputs=("c",))(3)
+    with pytest.raises(ValueError, match="one tensor for each of states"):
+        kg.RNN(cell_of(lambda x, r, s, w: (x.a, x.b))(3))(X)
+    with pytest.raises(NotImplementedError, match="must define update"):
+        kg.RNN(kg.Cell(3))(X)
+
+
+def test_settings_are_saved(tmp_path):
+    @keras.saving.register_keras_serializable("tests")
+    class Damped(kg.Cell):
+        settings = ("damping",)
+        unit_weights = {"offset": "random_normal"}
+
+        def __init__(self, units, damping=0.5, **kwargs):
+            super().__init__(units, **kwargs)
+            self.damping = damping
+
+        def update(self, x, r, state, w):
+            return self.damping * state.h + ops.tanh(x.h + r.h + w.offset)
+
+    model = keras.Sequential([keras.Input((3, 2)), kg.RNN(Damped(3, damping=0.9), engine="fused")])
+    model.save(tmp_path / "model.keras")
+    assert_close(keras.saving.load_model(tmp_path / "model.keras")(X), model(X), 0)
