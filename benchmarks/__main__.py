@@ -2,11 +2,14 @@
 
 import argparse
 
-from benchmarks import speed
+from benchmarks import costs, speed
 
 SECTIONS = {
     section.__name__: section
-    for section in (speed.design, speed.fit, speed.loop, speed.eager, speed.predict, speed.stream)
+    for section in (
+        *(speed.design, speed.fit, speed.loop, speed.eager, speed.predict, speed.stream),
+        *(costs.rate, costs.hooks, costs.cells, costs.memory, costs.scale, costs.pipeline),
+    )
 }
 
 if __name__ == "__main__":

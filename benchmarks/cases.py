@@ -29,7 +29,7 @@ class Case:
         return " ".join([self.cell, shape, *notes])
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:
-        """One batch. Masked cases are padded with zeros on the right, to at most half their length."""
+        """One batch. In masked cases up to half of each row is padding, on the right."""
         rng = np.random.default_rng(0)
         steps = (self.batch, self.length)
         x = rng.normal(size=(*steps, self.features)).astype("float32")

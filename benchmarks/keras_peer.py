@@ -10,7 +10,7 @@ from benchmarks.cases import DROPOUT, VOCABULARY, Case
 from benchmarks.timing import ROUNDS, repeats_for, seconds
 
 
-def build(case: Case, peer: str, stateful: bool = False) -> keras.Model:
+def build(case: Case, peer: str, stateful: bool = False, any_length: bool = False) -> keras.Model:
     if peer == "ours":
         import keras_gates as library
     else:
@@ -24,7 +24,8 @@ def build(case: Case, peer: str, stateful: bool = False) -> keras.Model:
         return library.Bidirectional(layer) if case.variant == "bidirectional" else layer
 
     x, _ = case.data()
-    layers = [keras.Input(batch_shape=x.shape, dtype=x.dtype.name)]
+    shape = (case.batch, None, *x.shape[2:]) if any_length else x.shape
+    layers = [keras.Input(batch_shape=shape, dtype=x.dtype.name)]
     if case.variant == "embedding":
         layers.append(keras.layers.Embedding(VOCABULARY, case.features))
     if case.variant == "masked":

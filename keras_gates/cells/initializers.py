@@ -8,8 +8,8 @@ import numpy as np
 from keras import ops
 
 from keras_gates.framework import private
-from keras_gates.framework.saving import register
 from keras_gates.framework.private import Tensor
+from keras_gates.framework.saving import register
 
 
 def checked_lag(max_lag: float) -> float:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 from keras import ops
+from keras.initializers import Orthogonal
 
 from keras_gates.cells.base import WeightedCell, at_least_one, fixed
 from keras_gates.cells.initializers import checked_lag
@@ -42,8 +43,8 @@ class SkipRNNCell(WeightedCell):
 
     def __init__(self, units: int, delay: int = 8, **kwargs: Any) -> None:
         # Two orthogonal paths of gain 1 would make the gradient grow.
-        halved = {"class_name": "Orthogonal", "config": {"gain": 0.5}}
-        super().__init__(units, **{"recurrent_initializer": halved} | kwargs)
+        kwargs.setdefault("recurrent_initializer", Orthogonal(gain=0.5))
+        super().__init__(units, **kwargs)
         if at_least_one("delay", delay) < 2:
             raise ValueError("Argument `delay` must be at least 2: h_{t−1} is read anyway.")
         self.delay = delay
@@ -104,7 +105,8 @@ class LMUCell(WeightedCell):
     settings = ("order", "max_lag")
 
     def __init__(self, units: int, order: int = 32, max_lag: float = 100, **kwargs: Any) -> None:
-        super().__init__(units, **{"recurrent_initializer": "glorot_normal"} | kwargs)
+        kwargs.setdefault("recurrent_initializer", "glorot_normal")
+        super().__init__(units, **kwargs)
         self.order, self.max_lag = at_least_one("order", order), checked_lag(max_lag)
 
     @property

@@ -4,8 +4,8 @@ from typing import Any
 
 import keras
 
-from keras_gates.framework.private import Tensor
 from keras_gates.cells.equations import Equations
+from keras_gates.framework.private import Tensor
 from keras_gates.framework.saving import register
 
 

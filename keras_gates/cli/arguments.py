@@ -43,7 +43,9 @@ def _models(text: str) -> list[str]:
 def _add_fields(command: argparse.ArgumentParser, title: str, fields: type) -> None:
     group = command.add_argument_group(title)
     for field in dataclasses.fields(fields):
-        options = {key: field.metadata.get(key) for key in ("help", "type", "choices")}
+        options: dict[str, Any] = {
+            key: field.metadata.get(key) for key in ("help", "type", "choices")
+        }
         metavar = (
             None
             if options["choices"]
@@ -153,7 +155,7 @@ def parser() -> argparse.ArgumentParser:
 
     reach = add("reach", "saved", "measure how far a saved model remembers, and why")
     _add_saved_model(reach)
-    what = "a .npy or .npz file of inputs; for a model from `train`, also a file of its kind, or its task"
+    what = "inputs as .npy or .npz; for a model from `train`, also a file of its kind"
     reach.add_argument("data", metavar="DATA", help=what)
     reach.add_argument(
         "--position", type=int, metavar="T", help="of the output (default: the last)"

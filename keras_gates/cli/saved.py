@@ -85,13 +85,14 @@ def _examples(arguments: Namespace) -> tuple[Any, Any, dict[str, Any]]:
     if description(arguments.saved) is None:
         if path.suffix.lower() not in _ARRAYS:
             raise ValueError(
-                f"{arguments.saved} has no vocabulary or scaling, so it needs its inputs as arrays. "
+                f"{arguments.saved} has no vocabulary or scaling, so its inputs must be arrays. "
                 "Save them with `numpy.save`, and pass that .npy file."
             )
         x = take(_arrays(path), slice(DATASET_EXAMPLES))
         return load_model(arguments.saved, arguments.cell), x, {}
     trained = Predictor.load(arguments.saved, arguments.cell)
     codec = trained.codec
+    records: Any
     if isinstance(codec, Synthetic) and arguments.data == codec.kind:
         records = codec.draw(DATASET_EXAMPLES, np.random.default_rng(0))
     elif codec.kind == "generation":

@@ -118,7 +118,8 @@ class Progress:
         if done == total:
             detail = "scoring and measuring"
         elif done > self._start[1] + 5:
-            detail += f", {duration((now - self._start[0]) / (done - self._start[1]) * (total - done))} left"
+            pace = (now - self._start[0]) / (done - self._start[1])
+            detail += f", {duration(pace * (total - done))} left"
         self._bar.update(
             self._task, description=label, completed=done, total=total + 1, detail=detail
         )

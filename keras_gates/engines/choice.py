@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import keras
 
-from keras_gates.framework import private
 from keras_gates.cells.equations import Recurrence
 from keras_gates.engines.scan import Scan
+from keras_gates.framework import private
 
 if TYPE_CHECKING:
     from keras_gates.engines.fused.program import Program

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_gates.framework.private import Tensor
 from keras_gates.engines.portable import without_padding
 from keras_gates.engines.scan import Result, Scan
+from keras_gates.framework.private import Tensor
 
 
 def run(layer: Any, scan: Scan, otherwise: Callable[[], Result]) -> Result:

@@ -7,11 +7,11 @@ from typing import Any
 
 from keras import ops, tree
 
-from keras_gates.framework import private
-from keras_gates.framework.private import Tensor
 from keras_gates.cells.equations import PRODUCT_LISTENER, Recurrence
 from keras_gates.engines.probes import tap_product, tap_state
 from keras_gates.engines.scan import Result, Scan
+from keras_gates.framework import private
+from keras_gates.framework.private import Tensor
 
 Step = Callable[[Tensor, Any], tuple[Tensor, Any]]
 

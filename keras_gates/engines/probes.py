@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 from keras import ops
 
-from keras_gates.framework.private import Tensor
 from keras_gates.engines.scan import Scan
+from keras_gates.framework.private import Tensor
 
 
 class Observer(Protocol):

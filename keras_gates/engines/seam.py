@@ -10,8 +10,6 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_gates.framework import private
-from keras_gates.framework.private import Tensor
 from keras_gates.cells.equations import Recurrence
 from keras_gates.cells.standard import equations_of
 from keras_gates.engines import cudnn, portable
@@ -19,6 +17,8 @@ from keras_gates.engines.choice import Engine, fused_program
 from keras_gates.engines.probes import OBSERVER
 from keras_gates.engines.readout import read_out
 from keras_gates.engines.scan import Result, Scan
+from keras_gates.framework import private
+from keras_gates.framework.private import Tensor
 
 _FUSED = Engine("fused", "an elementwise cell on a CPU, in a call that stays in this process")
 _STOCK_LOOPS = {kind.inner_loop for kind in (keras.layers.RNN, keras.layers.LSTM, keras.layers.GRU)}

@@ -114,14 +114,14 @@ def on_tape(tensors: list[Tensor]) -> bool:
 
 
 def apart_from_forward_mode() -> contextlib.AbstractContextManager[None]:
-    """Forward mode differentiates our backward pass, and meanwhile keeps new tapes from recording."""
+    """Forward mode differentiates our backward pass, and meanwhile stops new tapes recording."""
     from tensorflow.python.eager import forwardprop_util
 
     return forwardprop_util.push_forwardprop_state()
 
 
 def has_stock_gradient(op: Any) -> bool:
-    """Whether a `tf.custom_gradient` is TensorFlow's own exact one, as for silu and float64 tanh."""
+    """Whether a `tf.custom_gradient` is TensorFlow's own exact one (silu, float64 tanh)."""
     from tensorflow.python.framework.ops import get_gradient_function
 
     function = get_gradient_function(op)

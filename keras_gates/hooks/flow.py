@@ -129,7 +129,7 @@ def _size(record: Record) -> int:
 
 
 class _OneExecution:
-    """Stands in for the model's train function once, so that a failed `fit` leaves nothing behind."""
+    """Stands in for the model's train function once, so a failed `fit` leaves no trace."""
 
     def __init__(self, model: keras.Model, probed: ProbedStep) -> None:
         self.model, self.probed, self.plain = model, probed, model.train_function

@@ -35,7 +35,8 @@ class GradientTape(tf.GradientTape):
     ) -> None:
         super().__init__(persistent, watch_accessed_variables)
         self.seen = Watch(model, self._follow)
-        self._optimizer, self._loss_scale = optimizer, None
+        self._optimizer = optimizer
+        self._loss_scale: Tensor = None
         self._watching = contextlib.ExitStack()
 
     def _follow(self, sighting: Sighting) -> Tensor:

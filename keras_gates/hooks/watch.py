@@ -61,7 +61,7 @@ class Watch:
                 seam.detach(layer)
 
     def can_see(self) -> bool:
-        """Tensors of a nested graph (a `tf.function`, loop or branch) can't be carried out of it."""
+        """Tensors of a nested graph (a `tf.function`, loop or branch) can't leave it."""
         return tf.compat.v1.get_default_graph() is self._graph
 
     def _observe(self, layer: Any, cell: Any, scan: Scan) -> Tensor | None:
@@ -79,7 +79,7 @@ class Watch:
 
         Calls that no gradient reached are left out, unless that is true of all the layer's calls.
         """
-        found = {}
+        found: dict[str, Sighting] = {}
         for name in dict.fromkeys(sighting.name for sighting in self.sightings):
             calls = [sighting for sighting in self.sightings if sighting.name == name]
             reached = [call for call in calls if call.norms is not None] or calls[:1]

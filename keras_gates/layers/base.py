@@ -5,11 +5,11 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_gates.framework import private
-from keras_gates.framework.private import Tensor
 from keras_gates.engines import seam
 from keras_gates.engines.choice import Engine, checked_engine
 from keras_gates.engines.scan import Result
+from keras_gates.framework import private
+from keras_gates.framework.private import Tensor
 from keras_gates.layers.checks import check_sequences, checked_states
 
 

@@ -5,10 +5,10 @@ from typing import Any
 import keras
 from keras import tree
 
-from keras_gates.framework.private import Tensor
-from keras_gates.framework.saving import register
 from keras_gates.engines import seam
 from keras_gates.engines.choice import Engine, checked_engine
+from keras_gates.framework.private import Tensor
+from keras_gates.framework.saving import register
 from keras_gates.layers.base import Recurrent, mask_for
 from keras_gates.layers.checks import check_sequences
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from keras import ops, tree
 
-from keras_gates.framework.private import Tensor
 from keras_gates.cells.standard import equations_of
+from keras_gates.framework.private import Tensor
 
 
 def _differ(a: int | None, b: int | None) -> bool:

@@ -11,7 +11,7 @@ from keras_gates.framework.saving import register
 
 @register
 class SumFeatures(keras.Layer):
-    """Adds up the embeddings of a token's features: (batch, time, features, width) to one a step."""
+    """From (batch, time, features, width), the sum of each token's features' embeddings."""
 
     def call(self, embedded: Tensor) -> Tensor:
         return ops.sum(embedded, axis=2)

@@ -4,9 +4,9 @@ from typing import TypeVar
 
 import keras
 
-from keras_gates.framework import private
 from keras_gates.cells.base import at_least_one
 from keras_gates.engines import seam
+from keras_gates.framework import private
 
 Model = TypeVar("Model", bound=keras.Layer)
 

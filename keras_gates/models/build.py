@@ -122,7 +122,8 @@ class _Parts:
         return self._dropped(x)
 
     def _layer(self, name: str, sequences: bool) -> keras.Layer:
-        cell, options = self.architecture.cell, {"return_sequences": sequences, "name": name}
+        cell = self.architecture.cell
+        options: dict[str, Any] = {"return_sequences": sequences, "name": name}
         if cell in KINDS:
             options |= KINDS[cell].options(max(self.shape.length, 3))
             layer = getattr(keras_gates, KINDS[cell].layer)(self.units, **options)

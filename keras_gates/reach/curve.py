@@ -121,7 +121,7 @@ def _readable(logs: np.ndarray) -> np.ndarray:
 def _fit(
     distances: np.ndarray, curve: np.ndarray, counts: np.ndarray
 ) -> tuple[float, tuple[int, int] | None, bool]:
-    """A line through the lags that half the examples have: its slope, window and whether it fits."""
+    """A line through the lags that half the examples have: slope, window, and if it fits."""
     usable = np.isfinite(curve) & (2 * counts >= counts.max(initial=0))
     for nearest in (1, 0):  # lag 0 doesn't pass through the recurrence
         x, y = distances[usable & (distances >= nearest)], curve[usable & (distances >= nearest)]

@@ -13,7 +13,8 @@ from keras_gates.reach.examples import batches, groups, take
 from keras_gates.reach.gradient import measure_reach
 from keras_gates.reach.view import in_widest_precision, undisturbed
 
-_EXAMPLES = 32  # every gate's value at every step is kept for these
+# Every gate's value at every step is kept, so long sequences get fewer examples.
+_MOST_EXAMPLES, _MOST_STEPS = 32, 8192
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -28,10 +29,12 @@ class Diagnosis:
 
 
 def diagnose(model: keras.Layer, x: Any, y: Any = None, **options: Any) -> Diagnosis:
-    """Measure reach as `measure_reach` does, and look inside each layer on the first 32 examples."""
+    """Measure reach as `measure_reach` does, and look inside each layer on the first examples."""
     reach = measure_reach(model, x, y, **options)
     inputs, _ = next(groups(x, None))
-    batch = next(batches(model, take(inputs, slice(_EXAMPLES))))
+    length = max(array.shape[1] for array in keras.tree.flatten(inputs) if array.ndim > 1)
+    count = max(1, min(_MOST_EXAMPLES, _MOST_STEPS // length))
+    batch = next(batches(model, take(inputs, slice(count))))
 
     def look_inside(dtype: str) -> dict[str, Dynamics]:
         with undisturbed(model), Watch(model, lambda _: None).active() as watch:

@@ -100,7 +100,8 @@ def _checked(x: Any, y: Any) -> tuple[Any, Any]:
     has_time = any(a is not None and a.ndim > 1 and a.shape[1] for a in tree.flatten(x))
     if len(counts) != 1 or 0 in counts or not has_time:
         raise ValueError(
-            "Expected a batch of sequences, (examples, time, ...), with the same number of examples "
-            f"in every array and at least one. Received shapes {shapes}. Batch a data set first."
+            "Expected a batch of sequences, (examples, time, ...), with the same number of "
+            f"examples in every array, at least one. Received shapes {shapes}."
+            " Batch a data set first."
         )
     return x, y

@@ -143,7 +143,7 @@ class _Question:
         anchor = seen.time if shares_time else tf.fill(seen.valid.shape, -1)
         return norms, mask & seen.valid[:, None], anchor
 
-    def _sources(self, seen: View, gradients: dict[str, Tensor | None]) -> list[str]:
+    def _sources(self, seen: View, gradients: dict[str, Tensor]) -> list[str]:
         names = [name for name in seen.sequences if gradients[name] is not None]
         if self.source is not None:
             if str(self.source) not in names:

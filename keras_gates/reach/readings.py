@@ -44,8 +44,8 @@ def _finding(reach: "Reach") -> str:
         return "Exploding: the gradient is larger the further back it goes." + rate
     if reach.censored:
         return (
-            f"{reach.regime.capitalize()}: the gradient carries at least {_count(reach.steps)}, in a "
-            f"window of {_window(reach):,}. Measure on longer sequences to find its end." + rate
+            f"{reach.regime.capitalize()}: the gradient carries at least {_count(reach.steps)}, "
+            f"in a window of {_window(reach):,}. Longer sequences would find its end." + rate
         )
     return f"Vanishing: 99% of the gradient lies within {_count(reach.steps)}." + rate
 

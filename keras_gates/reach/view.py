@@ -184,8 +184,8 @@ def example_losses(model: keras.Layer, seen: View, y: Any, output: int | str | N
     losses = function(tf.cast(pick(model, y, output), seen.output.dtype), seen.output)
     if seen.time is not None and losses.shape[:2] != seen.output.shape[:2]:
         raise ValueError(
-            f"The model's loss has shape {tuple(losses.shape)}, so it can't be taken at one step of "
-            f"an output of shape {tuple(seen.output.shape)}. Measure without `y`."
+            f"The model's loss has shape {tuple(losses.shape)}, so it can't be taken at one step "
+            f"of an output of shape {tuple(seen.output.shape)}. Measure without `y`."
         )
     losses = seen.at_position(losses)
     return tf.reduce_mean(tf.reshape(losses, (losses.shape[0], -1)), axis=1)

@@ -55,13 +55,13 @@ class Fitting(keras.callbacks.Callback):
         on_step: Callable[[int, float], None] = lambda step, loss: None,
         on_validation: Callable[[Scores], bool | None] = lambda scores: None,
     ) -> None:
-        """Train on from `step`, and end on the best weights. `on_validation` may return True to stop."""
+        """Train on from `step`, and end on the best weights. True from `on_validation` stops."""
         self._on_step, self._on_validation = on_step, on_validation
         steps = self.settings["steps"]
         per_round = min(steps, max(_SHORTEST_ROUND, math.ceil(steps / _ROUNDS)))
         if self.step < steps:
             self.model.fit(
-                self._batches(),
+                self.batches(),
                 steps_per_epoch=per_round,
                 initial_epoch=self.step // per_round,
                 epochs=math.ceil(steps / per_round),
@@ -72,7 +72,7 @@ class Fitting(keras.callbacks.Callback):
         if not self.diverged:
             self.model.set_weights(self.best_weights)
 
-    def _batches(self) -> tf.data.Dataset:
+    def batches(self) -> tf.data.Dataset:
         batch_at = self.task.examples["train"].batch_by_step(self.settings["batch_size"], self.seed)
         structure = batch_at(self.step)
         arrays = tf.nest.flatten(structure)

@@ -99,10 +99,8 @@ def _train(fitting: Fitting, name: str, log: RunLog, progress: Progress | None) 
     trained = Predictor(model, codec, name)
     with log.artifacts() as folder:
         write_model(folder / "model", trained.save, predictor.__name__, _own_code(name))
-    reach, context = (
-        recorder.reach_history[fitting.step],
-        recorder.context and recorder.context.steps,
-    )
+    reach = recorder.reach_history[fitting.step]
+    context = recorder.context.steps if recorder.context else None
     return Result(
         status="finished", metrics=metrics, context=context, reach=reach, predictor=trained, **facts
     )
@@ -113,5 +111,6 @@ def _own_code(name: str) -> list[Path]:
     if (cell := parse(name).cell) in KINDS:
         return []
     module = importlib.import_module(cell.partition(":")[0].partition(".")[0])
-    file = Path(module.__file__) if getattr(module, "__file__", None) else None
-    return [] if file is None else [file.parent if file.stem == "__init__" else file]
+    if module.__name__ == "__main__":  # a script or notebook, which can't be imported again
+        return []
+    return list(map(Path, getattr(module, "__path__", None) or [str(module.__file__)]))

@@ -19,7 +19,7 @@ _BYTES = tfds.features.Encoding.BYTES
 
 
 def _fingerprint(*parts: Any, sources: Sequence[Path]) -> str:
-    """TFDS serves whatever it finds under a name, so the name covers all that the data depends on."""
+    """TFDS serves whatever it finds under a name, so the name covers all that decides the data."""
     digest = hashlib.sha256(repr(parts).encode())
     for path in sources:
         with path.open("rb") as file:
@@ -35,7 +35,8 @@ class KerasGatesSynthetic(tfds.core.GeneratorBasedBuilder):
     def __init__(self, *, task: Synthetic, **kwargs: Any) -> None:
         self.task = task
         sample = task.draw(2, np.random.default_rng(0))
-        name = f"{task.kind}_{task.length}_{_fingerprint([a.tobytes() for a in sample], sources=[])[:8]}"
+        recipe = _fingerprint(self._counts(), [array.tobytes() for array in sample], sources=[])
+        name = f"{task.kind}_{task.length}_{recipe[:8]}"
         super().__init__(config=tfds.core.BuilderConfig(name=name), **kwargs)
 
     def _info(self) -> tfds.core.DatasetInfo:
@@ -52,9 +53,13 @@ class KerasGatesSynthetic(tfds.core.GeneratorBasedBuilder):
             disable_shuffling=True,
         )
 
+    def _counts(self) -> dict[str, int]:
+        train = int(np.clip(_TRAINING_STEPS // self.task.length, 500, 20_000))
+        held_out = min(_HELD_OUT, train // 4)
+        return {"train": train, "validation": held_out, "test": held_out}
+
     def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
-        train = int(np.clip(_TRAINING_STEPS // self.task.length, 2000, 20_000))
-        counts = {"train": train, "validation": _HELD_OUT, "test": _HELD_OUT}
+        counts = self._counts()
         return {
             name: self._generate_examples(n, seed)
             for seed, (name, n) in enumerate(counts.items(), 1)

@@ -31,8 +31,8 @@ def load_catalog(
     kinds = tuple(_kind(features[key]) if key else None for key in (source, target))
     if kinds not in _READERS:
         raise ValueError(
-            f"{name} can't be learned from {source} ({kinds[0]}) to {target} ({kinds[1]}). Name other "
-            "features with --input and --target; docs/tasks.md lists the kinds that go together."
+            f"{name} can't be learned from {source} ({kinds[0]}) to {target} ({kinds[1]}). "
+            "With --input and --target, name text, tokens, an image or audio, and its label."
         )
     prepare(builder, originals)
     if builder.info.dataset_size > _LARGEST_BYTES:

@@ -15,13 +15,13 @@ _MOST_HELD_OUT = 5000  # records in a part; more would only take from the traini
 
 def three_parts(splits: dict[str, Any], notes: list[str]) -> dict[str, Any]:
     """Train, validation and test. What is missing is taken from the training records."""
-    train = splits.get("train", splits.get("all"))
+    train = splits["train"]
     test, validation = splits.get("test"), splits.get("validation")
     if test is None and validation is not None:
         test, validation = validation, None
         notes.append("The validation part is scored as the test part; training chose by another.")
     missing = [name for name, part in (("validation", validation), ("test", test)) if part is None]
-    parts = {"train": train, "validation": validation, "test": test}
+    parts: dict[str, Any] = {"train": train, "validation": validation, "test": test}
     if missing:
         parts |= dict(zip(["train", *missing], _divide(train, len(missing)), strict=True))
     if empty := [name for name, part in parts.items() if not len(part)]:
@@ -74,9 +74,8 @@ def _dealt(identities: list[Hashable], labels: list[str] | None, held: int) -> n
 def _slice(records: Text | Series, span: slice) -> Text | Series:
     if isinstance(records, Text):
         return Text(records.text[span])
-    columns, categories = (
-        {n: v[span] for n, v in d.items()} for d in (records.columns, records.categories)
-    )
+    columns = {name: values[span] for name, values in records.columns.items()}
+    categories = {name: values[span] for name, values in records.categories.items()}
     return Series(columns, categories, records.target)
 
 

@@ -12,5 +12,5 @@ TASKS = {
     "imdb_reviews": "sentiment of film reviews",
     "universal_dependencies/CONFIG": "parts of speech, as in universal_dependencies/en_atis",
     "NAME --input F --target F": "any other set of the TensorFlow Datasets catalog",
-    "FILE..., FOLDER": "your text, CoNLL, CSV, TSV, pairs or WAV clips; `inspect` shows how it is read",
+    "FILE..., FOLDER": "your text, CoNLL, CSV, TSV, pairs or WAV clips; see `inspect`",
 }

@@ -66,7 +66,7 @@ def to_examples(records: Records) -> Iterator[dict[str, Any]]:
             "source": np.array([s.encode() for s in itertools.chain(*sources)], object),
             "target": np.array([s.encode() for s in itertools.chain(*targets)], object),
             "values": np.concatenate(values).astype("float64"),
-            "sizes": np.array([list(map(len, row)) for row in block], "int64"),
+            "sizes": np.array([(len(a), len(b), len(c)) for a, b, c in block], "int64"),
         }
 
 

@@ -77,7 +77,7 @@ def load_task(
     """A task by name, or from one to three files, or from a folder.
 
     Args:
-        length: of a synthetic task, of the windows of a text or series, or the most words of a text.
+        length: of a synthetic task, of a text's or series' windows, or the most words to read.
         input: the input feature of a catalog set; `target` names its target.
         from_folder: holds a catalog set's original files, in place of a download.
         generate: for labelled texts, write a text for the label, rather than the reverse.

@@ -49,16 +49,17 @@ class MlflowCallback(Recorder):
         super().__init__(x, y, every=every, tokens=tokens, **reach_options)
         self.run_name = run_name
         self.run_id: str | None = None
+        self._unfinished: Any = None
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if self.run_id:
+        if self._unfinished:
             self._unfinished()
         self._own_run = (active := mlflow.active_run()) is None
         if active is not None:
             uri = mlflow.get_tracking_uri()
             self.log = RunLog(store.connect(uri), uri, active.info.run_id)
         else:
-            uri = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+            uri = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else store.default_uri()
             self.log = RunLog.new(
                 store.Store(_experiment(uri), uri), self.run_name or self.model.name
             )
@@ -86,8 +87,8 @@ class MlflowCallback(Recorder):
         self.log.close("FINISHED" if self._own_run else None)
 
 
-def _experiment(uri: str | None) -> str:
+def _experiment(uri: str) -> str:
     """The one chosen with `mlflow.set_experiment` or in the environment, if any."""
     if chosen := os.environ.get("MLFLOW_EXPERIMENT_ID"):
-        return store.connect(uri or store.tracking_uri()).get_experiment(chosen).name
+        return store.connect(uri).get_experiment(chosen).name
     return os.environ.get("MLFLOW_EXPERIMENT_NAME") or "keras-gates"

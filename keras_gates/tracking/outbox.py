@@ -66,8 +66,8 @@ class Outbox:
             self._thread.join(PATIENCE_SECONDS)
             if self._thread.is_alive() and self._sent == before:
                 warnings.warn(
-                    f"MLflow isn't taking run {self.run_id}'s records ({self._error or 'no answer'}). "
-                    f"They are kept in {self.folder}; `keras-gates sync` sends them later.",
+                    f"MLflow isn't taking run {self.run_id} ({self._error or 'no answer'}). "
+                    f"Its records are in {self.folder}; `keras-gates sync` sends them later.",
                     stacklevel=2,
                 )
                 return
@@ -88,7 +88,7 @@ class Outbox:
 
 
 def send_leftovers(client: MlflowClient, uri: str) -> tuple[int, list[str]]:
-    """Send what earlier processes couldn't. Returns how many runs that completed, and any errors."""
+    """Send what earlier processes couldn't. Returns the number of runs sent, and any errors."""
     done, errors = 0, []
     for folder in sorted(_root(uri).glob("*-*")):
         run_id = folder.name.partition("-")[0]

@@ -47,7 +47,7 @@ class Store:
 
         # Artifacts lie beside a local database, wherever the command is run from.
         database = database_file(self.uri)
-        location = database and (database.parent / "artifacts").as_uri()
+        location = (database.parent / "artifacts").as_uri() if database else None
         if (found := self.client.get_experiment_by_name(name)) is None:
             kind = {
                 "mlflow.experimentKind": "custom_model_development"

@@ -28,7 +28,8 @@ def test_threads_predict_at_once_from_a_cold_start():
     run_python("""
         import concurrent.futures, keras, numpy as np, keras_gates as kg
         x = np.random.default_rng(0).normal(size=(8, 16, 40, 8)).astype("float32")
-        ours, stock = (keras.Sequential([keras.Input((40, 8)), L.LSTM(48)]) for L in (kg, keras.layers))
+        layers = kg.LSTM(48), keras.layers.LSTM(48)
+        ours, stock = (keras.Sequential([keras.Input((40, 8)), layer]) for layer in layers)
         ours.set_weights(stock.get_weights())
         with concurrent.futures.ThreadPoolExecutor(4) as pool:
             calls = [pool.submit(f, batch) for batch in x for f in (ours, ours.predict_on_batch)]

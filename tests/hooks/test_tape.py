@@ -46,7 +46,7 @@ def test_closed_forms(mode, options, summed, expected):
 
 
 def by_hand(cell, x):
-    """Norms by state part, and of each step's term in the recurrent kernel's gradient, for one row."""
+    """One row's norms by state part, and of each step's term in the recurrent gradient."""
     states, kept, kernels, own = cell.get_initial_state(1), [], [], cell.recurrent_kernel
     with tf.GradientTape() as tape:
         for t in range(len(x)):
@@ -185,7 +185,7 @@ def test_asking_too_early_or_out_of_sight_is_an_error():
     layer = randomise(twins("GRU", (1, 2, 1))[0])
     with kg.GradientTape(layer) as tape:
         layer(sequence(1, 2))
-    with pytest.raises(RuntimeError, match="tape.gradient"):
+    with pytest.raises(RuntimeError, match=r"tape\.gradient"):
         _ = tape.norms
     with kg.GradientTape(layer) as tape:
         y = tf.function(layer)(sequence(1, 2), training=True)

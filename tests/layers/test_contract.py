@@ -243,13 +243,16 @@ def test_mirrored_strategy_gives_the_weights_and_norms_of_one_device():
     run_python("""
         import keras, numpy as np, tensorflow as tf, keras_gates as kg
         (cpu,) = tf.config.list_physical_devices("CPU")
-        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+        halves = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(cpu, halves)
         x = np.random.default_rng(0).normal(size=(16, 6, 3)).astype("float32")
         found = []
-        for strategy in (tf.distribute.get_strategy(), tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])):
+        mirrored = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+        for strategy in (tf.distribute.get_strategy(), mirrored):
             keras.utils.set_random_seed(0)
             with strategy.scope():
-                model = keras.Sequential([keras.Input((6, 3)), kg.LSTM(3, engine="fused", name="lstm")])
+                layer = kg.LSTM(3, engine="fused", name="lstm")
+                model = keras.Sequential([keras.Input((6, 3)), layer])
                 model.compile("sgd", "mse")
             flow = kg.GradientFlow()
             model.fit(x, x[:, 0], batch_size=8, shuffle=False, verbose=0, callbacks=[flow])

@@ -1,20 +1,20 @@
 """The kernels as a TensorFlow function that can be differentiated any number of times."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from keras_gates.framework import private
-from keras_gates.framework.private import Tensor
 from keras_gates.cells.equations import Recurrence
 from keras_gates.engines import portable
 from keras_gates.engines.fused import target, threads
 from keras_gates.engines.fused.program import Program
 from keras_gates.engines.fused.runner import Arrays, Plan, Run
 from keras_gates.engines.scan import Result, Scan
+from keras_gates.framework import private
+from keras_gates.framework.private import Tensor
 
 Tensors = dict[str, Tensor]
 
@@ -107,7 +107,7 @@ class _Call:
         return [found.get(name) for name in self.primals]
 
     def _second_order(self, given: Tensors) -> Callable[..., Any]:
-        """The gradient of the backward pass, found by redoing both passes on the portable engine."""
+        """The backward pass's gradient, found by redoing both passes on the portable engine."""
 
         def gradient(*cotangents: Tensor) -> list[Tensor]:
             names = [name for name in self.primals if name in self.wanted]
@@ -152,7 +152,7 @@ def _adopt(array: np.ndarray) -> Tensor:
 
 def _differentiate_twice(
     recurrence: Recurrence, scan: Scan, given: Tensors, cotangents: Tensors
-) -> Sequence[Tensor]:
+) -> list[Tensor]:
     zero = tf.UnconnectedGradients.ZERO
     with tf.GradientTape() as outer:
         outer.watch(given)

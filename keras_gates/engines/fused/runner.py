@@ -38,8 +38,8 @@ class Run:
     """One call of a layer.
 
     `arrays` holds "x", "states" (parts, batch, units) and the `Recurrence`'s weights, and may hold
-    "mask", "cuts", "input_masks" and "recurrent_masks". The backward pass reads "d_states", "history" and,
-    for sequences, "d_outputs".
+    "mask", "cuts", "input_masks" and "recurrent_masks". The backward pass reads "d_states",
+    "history" and, for sequences, "d_outputs".
     """
 
     def __init__(self, plan: Plan, arrays: Arrays) -> None:

@@ -65,7 +65,7 @@ def _classes(labels: list[str]) -> Vocabulary:
     classes = Vocabulary.of(labels)
     if len(classes.tokens) < 2 or len(classes.tokens) > max(20, len(labels) // 2):
         raise ValueError(
-            f"The {len(labels):,} training examples have {len(classes.tokens):,} different label(s), "
+            f"The {len(labels):,} training examples have {len(classes.tokens):,} distinct labels, "
             "which can't be learned as classes. Name the column of labels with --target."
         )
     return classes

@@ -34,7 +34,8 @@ class _Writer(Codec):
         self, predict: Predict, examples: Examples, most: int, choose: Callable[..., np.ndarray]
     ) -> list[list[str]]:
         """Extend every example's target token by token, until it ends."""
-        (boundary,), written = self.targets.encode([_BOUNDARY]), {}
+        (boundary,) = self.targets.encode([_BOUNDARY])
+        written: dict[int, np.ndarray] = {}
         for indices in examples.in_order_of_length():
             (source, _), _ = examples.take(indices)
             so_far = np.full((len(indices), 1), boundary, "int32")
@@ -68,7 +69,7 @@ class Transcriber(_Writer):
         return Shape("unaligned", len(self.targets), self.length, 0, len(self.sources), padded=True)
 
     def defaults(self, train: Examples) -> dict[str, Any]:
-        steps = steps_for(train, 128, 10, 300, 6000)
+        steps = steps_for(train, 128, 40, 300, 3000)
         return {
             "units": 256,
             "batch_size": 128,

@@ -76,9 +76,8 @@ class Forecaster(Codec):
 
     def _matched(self, records: Series) -> Series:
         """The columns that the model reads, whatever their letter case."""
-        numeric, texts = (
-            {n.casefold(): v for n, v in d.items()} for d in (records.columns, records.categories)
-        )
+        numeric = {name.casefold(): values for name, values in records.columns.items()}
+        texts = {name.casefold(): values for name, values in records.categories.items()}
         missing = [name for name in self.scaling if name.casefold() not in numeric]
         if missing := missing + [name for name in self.categories if name.casefold() not in texts]:
             raise ValueError(
@@ -106,8 +105,8 @@ class Forecaster(Codec):
         changes = (values[1:] - _carried_forward(values)[:-1])[self.length - 1 :] / self.change
         if not len(rows := np.flatnonzero(~np.isnan(changes))):
             raise ValueError(
-                f"A part of the series has {len(values):,} rows, with no known {self.target!r} after "
-                f"a window of {self.length:,}. Use more rows or a smaller --length."
+                f"A part of the series has {len(values):,} rows, with no known {self.target!r} "
+                f"after a window of {self.length:,}. Use more rows or a smaller --length."
             )
         windows = sliding_window_view(self._features(records)[:-1], self.length, axis=0)
         return Examples((windows.transpose(0, 2, 1),), changes[:, None].astype("float32"), rows)

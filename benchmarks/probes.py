@@ -1,0 +1,129 @@
+"""Measurements other than a step's time, each taken inside a peer's process."""
+
+import re
+import resource
+import time
+from pathlib import Path
+
+import keras
+import numpy as np
+
+from benchmarks import keras_peer
+from benchmarks.cases import Case
+from benchmarks.timing import elapsed, seconds
+
+
+def matrix_rate() -> float:
+    """Floating-point operations a second in a large float32 product: the best library's best."""
+    import tensorflow as tf
+    import torch
+
+    a = np.ones((2048, 2048), "float32")
+    b, c = tf.constant(a), torch.from_numpy(a)
+    products = lambda: a @ a, lambda: b @ b, lambda: c @ c
+    return 2 * 2048**3 / min(elapsed(product) for product in products for _ in range(8))
+
+
+def fit_with_hooks(case: Case, peer: str) -> tuple[float, float]:
+    """A step without and with `GradientFlow`, in turns so that drift hits both alike."""
+    import keras_gates as kg
+
+    model = keras_peer.build(case, peer)
+    turns = [
+        (keras_peer.time_fit(model, case), keras_peer.time_fit(model, case, (kg.GradientFlow(),)))
+        for _ in range(3)
+    ]
+    return tuple(np.median(turns, axis=0))
+
+
+def _peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def peak_memory(case: Case, peer: str, method: str) -> tuple[int, int]:
+    """The process's peak, and how much of that came after a batch of two steps had run."""
+    x, y = case.data()
+    model = keras_peer.build(case, peer, any_length=True)
+    arguments = {"train_on_batch": [y], "predict_on_batch": []}[method]
+    for length in (2, 3):
+        getattr(model, method)(x[:, :length], *arguments)
+    before = _peak_bytes()
+    for _ in range(3):
+        getattr(model, method)(x, *arguments)
+    return _peak_bytes(), _peak_bytes() - before
+
+
+def first_call(cell: str) -> float:
+    """How much longer than later ones a new process's first forward and backward pass takes."""
+    import tensorflow as tf
+
+    import keras_gates as kg
+
+    layer, x = getattr(kg, cell)(64), tf.ones((32, 100, 8))
+
+    def step():
+        with tf.GradientTape() as tape:
+            y = layer(x)
+        return tape.gradient(y, layer.trainable_weights)
+
+    return elapsed(step) - seconds(step)
+
+
+def steady_step(case: Case, start: float) -> float:
+    """A step's mean time over the four seconds from `start`, for processes that run together."""
+    model, batch, steps = keras_peer.build(case, "ours"), case.data(), 0
+    while time.time() < start:
+        model.train_on_batch(*batch)
+    while time.time() < start + 4:
+        model.train_on_batch(*batch)
+        steps += 1
+    return 4 / steps
+
+
+def step_with_gain(gain: float) -> float:
+    """At a gain of 0.98 the gradient spends hundreds of steps among the denormal numbers."""
+    import keras_gates as kg
+
+    layer = kg.SimpleRNN(64, activation=None, recurrent_initializer=kg.Orthogonal(gain))
+    model = keras.Sequential([keras.Input((6000, 1)), layer])
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    x, y = np.ones((32, 6000, 1), "float32"), np.ones((32, 64), "float32")
+    return seconds(lambda: model.train_on_batch(x, y))
+
+
+def _peephole_cell() -> type:
+    manual = (Path(__file__).parents[1] / "docs" / "own-cells.md").read_text(encoding="utf-8")
+    exec(re.search(r"(?s)```python\n(.*?)```", manual)[1], names := {"__name__": "manual"})
+    return names["PeepholeLSTMCell"]
+
+
+def cell_step(name: str, case: Case, fused: bool) -> float:
+    import keras_gates as kg
+
+    cell = (_peephole_cell() if name == "PeepholeLSTM" else getattr(kg, f"{name}Cell"))(case.units)
+    layer = kg.RNN(cell) if fused else keras.layers.RNN(cell)
+    shape = (case.length, case.features)
+    model = keras.Sequential([keras.Input(shape), layer, keras.layers.Dense(1)])
+    model.compile(keras.optimizers.Adam(1e-5), "mse")
+    return keras_peer.time_fit(model, case)
+
+
+def input_share(source: list[str], options: dict) -> tuple[float, float]:
+    """Seconds to make a batch, with nothing to hide behind, and to train an LSTM on one."""
+    import keras_gates as kg
+    from keras_gates.study.fitting import Fitting
+    from keras_gates.study.settings import Settings
+
+    fitting = Fitting(kg.load_task(source, **options), "lstm", Settings(steps=10**6), seed=0)
+    batches = iter(fitting.batches())
+    some = [next(batches) for _ in range(20)]
+    making = seconds(lambda: next(batches))
+    return making, seconds(lambda: [fitting.model.train_on_batch(*batch) for batch in some]) / 20
+
+
+def reach_seconds() -> float:
+    import keras_gates as kg
+
+    model = keras.Sequential([keras.Input((None, 8)), keras.layers.LSTM(128)])
+    x = np.random.default_rng(0).normal(size=(256, 1000, 8)).astype("float32")
+    return elapsed(lambda: kg.measure_reach(model, x))

@@ -1,0 +1,290 @@
+"""Gradient reach, against closed forms and TensorFlow's own gradients."""
+
+import math
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from keras import layers
+from support import assert_close, each_cell, normal, randomise, sum_rnn
+
+import keras_gates as kg
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")  # of stock layers
+
+
+def chain(*stack, features=1):
+    return keras.Sequential([keras.Input((None, features)), *stack])
+
+
+def delay(steps, weight=1.0):
+    """Copies its input from exactly `steps` steps back."""
+    kernel = np.zeros((steps + 1, 1, 1))
+    kernel[0] = weight
+    return layers.Conv1D(1, steps + 1, padding="causal", kernel_initializer=lambda *_, **__: kernel)
+
+
+@pytest.mark.parametrize("options", [{"library": layers}, {}, {"engine": "portable"}], ids=str)
+def test_a_halving_gradient_is_read_far_past_float64(options):
+    reach = kg.measure_reach(chain(sum_rnn(0.5, name="rnn", **options)), np.ones((2, 2000, 1)))
+    expected = np.arange(2000) * math.log10(0.5)
+    for curve in (reach, reach.states["rnn"]["h"]):
+        assert curve.lags.tolist() == list(range(2000))
+        np.testing.assert_allclose(curve.log10_norm[:1850], expected[:1850], atol=1e-9)
+        assert np.isnan(curve.log10_norm[1930:]).all() and curve.out_of_range[1930:].all()
+        assert not np.isinf(curve.log10_norm).any()
+    assert (reach.steps, reach.regime, reach.censored) == (6, "vanishing", False)
+    assert reach.decay == pytest.approx(math.log10(0.5))
+    assert reach.lag_at(1e-6) == 20
+
+
+def test_a_stack_far_past_float64():
+    """Two halving layers give (k + 1)·2^−k."""
+    model = chain(sum_rnn(0.5, return_sequences=True), sum_rnn(0.5, layers))
+    k = np.arange(1700)
+    found = kg.measure_reach(model, np.ones((1, 1700, 1))).log10_norm
+    np.testing.assert_allclose(found, np.log10(k + 1) + k * math.log10(0.5), atol=1e-9)
+
+
+def test_an_exploding_gradient_has_no_reach():
+    reach = kg.measure_reach(chain(sum_rnn(2.0)), np.zeros((1, 1800, 1)))
+    np.testing.assert_allclose(reach.log10_norm, np.arange(1800) * math.log10(2), atol=1e-9)
+    assert (reach.regime, reach.steps, reach.lag_at(1e-3)) == ("exploding", None, None)
+    assert "global_clipnorm" in str(reach)
+
+
+@pytest.mark.parametrize(
+    ("weight", "regime", "censored"),
+    [
+        (0.8, "vanishing", False),
+        (0.99, "sustained", True),
+        (1.0, "sustained", True),
+        (1.1, "exploding", False),
+    ],
+)
+def test_regimes(weight, regime, censored):
+    reach = kg.measure_reach(chain(sum_rnn(weight)), np.ones((1, 60, 1)))
+    assert (reach.regime, reach.censored) == (regime, censored)
+    assert regime in str(reach).lower()
+
+
+def test_no_signal():
+    reach = kg.measure_reach(chain(delay(2, weight=0)), np.ones((2, 9, 1)))
+    assert (reach.regime, reach.steps, reach.lag_at(0.1)) == ("no signal", None, None)
+
+
+def test_a_delay_is_found_exactly_and_the_rest_is_a_true_zero():
+    reach = kg.measure_reach(chain(delay(7)), normal(4, 30, 1))
+    assert reach.steps == 7 and reach.lag_at(0.5) == 8
+    assert reach.log10_norm.tolist() == [0 if lag == 7 else -math.inf for lag in range(30)]
+    assert not reach.out_of_range.any()
+
+
+def test_a_rare_long_dependency_counts():
+    x = np.zeros((20, 40, 1), "float32")
+    x[0, -1] = 1  # only this example looks far back
+    inputs = keras.Input((40, 1))
+    model = keras.Model(
+        inputs, inputs[:, -3] + keras.ops.stop_gradient(inputs[:, -1]) * inputs[:, -26]
+    )
+    assert kg.measure_reach(model, x).steps == 25
+
+
+@settings(max_examples=15)
+@given(
+    st.lists(st.lists(st.booleans(), min_size=9, max_size=9).filter(any), min_size=1, max_size=5)
+)
+def test_padding_counts_in_no_lag(rows):
+    mask = np.array(rows)
+    reach = kg.measure_reach(
+        chain(layers.Masking(), sum_rnn(0.5, return_sequences=True)), mask[..., None] * 1.0
+    )
+    lengths = mask.sum(axis=1)
+    assert reach.counts.tolist() == [(lengths > lag).sum() for lag in range(lengths.max())]
+    np.testing.assert_allclose(reach.log10_norm, reach.lags * math.log10(0.5), atol=1e-12)
+
+
+@pytest.mark.parametrize(("position", "lags"), [(3, 4), (-2, 9), (np.array([1, 5]), 6)])
+def test_one_position_of_a_sequence_output(position, lags):
+    reach = kg.measure_reach(
+        chain(sum_rnn(0.5, return_sequences=True)), np.ones((2, 10, 1)), position=position
+    )
+    np.testing.assert_allclose(reach.log10_norm, np.arange(lags) * math.log10(0.5))
+
+
+def test_looking_ahead_gives_negative_lags():
+    both = layers.Bidirectional(
+        sum_rnn(0.5, layers, return_sequences=True),
+        "sum",
+        backward_layer=sum_rnn(0.25, layers, return_sequences=True, go_backwards=True),
+    )
+    reach = kg.measure_reach(chain(both), np.ones((1, 6, 1)), position=3)
+    assert reach.lags.tolist() == [-2, -1, 0, 1, 2, 3]
+    np.testing.assert_allclose(10**reach.log10_norm, [1 / 16, 1 / 4, 2, 1 / 2, 1 / 4, 1 / 8])
+
+
+def direct(model, x, pick):
+    x = tf.constant(x)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = pick(model(x))
+    return np.median(np.log10(np.linalg.norm(tape.gradient(y, x), axis=-1)), axis=0)[::-1]
+
+
+@each_cell
+def test_real_cells_against_a_plain_tape(cell):
+    model, x = (
+        randomise(chain(getattr(layers, cell)(6), layers.Dense(1), features=3)),
+        normal(5, 12, 3),
+    )
+    assert_close(kg.measure_reach(model, x).log10_norm, direct(model, x, tf.identity), 1e-4)
+
+
+def test_attention_and_normalisation():
+    inputs = keras.Input((7, 4))
+    x = layers.LayerNormalization()(layers.MultiHeadAttention(2, 3)(inputs, inputs))
+    model = randomise(keras.Model(inputs, layers.Dense(1)(layers.BatchNormalization()(x))))
+    expected = direct(model, normal(3, 7, 4), lambda y: y[:, -1])
+    assert_close(kg.measure_reach(model, normal(3, 7, 4)).log10_norm, expected, 1e-4)
+
+
+def test_with_targets_the_loss_at_the_position_is_used():
+    model, x, y = (
+        randomise(chain(kg.GRU(2, return_sequences=True), features=3)),
+        normal(5, 8, 3),
+        normal(5, 8, 2),
+    )
+    with pytest.raises(ValueError, match="Compile"):
+        kg.measure_reach(model, x, y)
+    model.compile(loss=keras.losses.MeanSquaredError())
+    expected = direct(model, x, lambda out: tf.reduce_mean((out - y)[:, -1] ** 2, axis=-1))
+    assert_close(kg.measure_reach(model, x, y).log10_norm, expected, 1e-4)
+
+
+def test_a_confident_softmax_hides_nothing():
+    gru, head = (
+        kg.GRU(4, return_sequences=True),
+        layers.Dense(3, kernel_initializer=keras.initializers.RandomNormal(0, 300, seed=0)),
+    )
+    x, tails = normal(6, 9, 1), [[], [layers.Softmax()], [layers.TimeDistributed(layers.Softmax())]]
+    logits, softmax, wrapped = (
+        kg.measure_reach(chain(gru, head, *tail), x).log10_norm for tail in tails
+    )
+    assert_close(softmax, logits)
+    assert np.abs(wrapped - logits).max() < 1.5
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_tokens_are_measured_at_their_embedding(dtype):
+    embedding = layers.Embedding(5, 1, mask_zero=True)
+    model = keras.Sequential([keras.Input((None,), dtype=dtype), embedding, sum_rnn(0.5)])
+    reach = kg.measure_reach(model, np.array([[3, 1, 4, 0, 0]], dtype))
+    np.testing.assert_allclose(10**reach.log10_norm, [1, 0.5, 0.25])
+
+
+def test_several_inputs_and_outputs():
+    a, b, static = (
+        keras.Input((None, 1), name="a"),
+        keras.Input((None, 1), name="b"),
+        keras.Input((6,), name="c"),
+    )
+    fast, slow = sum_rnn(0.5)(a), sum_rnn(0.25)(b)
+    outputs = {"both": fast + slow + static[:, :1], "slow": slow}
+    model = keras.Model({"a": a, "b": b, "c": static}, outputs)
+    x, k = {"a": np.ones((2, 6, 1)), "b": np.ones((2, 6, 1)), "c": np.ones((2, 6))}, np.arange(6)
+    for options, expected in (
+        ({}, np.hypot(0.5**k, 0.25**k)),
+        ({"source": "a"}, 0.5**k),
+        ({"output": "slow"}, 0.25**k),
+    ):
+        np.testing.assert_allclose(10 ** kg.measure_reach(model, x, **options).log10_norm, expected)
+    with pytest.raises(ValueError, match=r"\['a', 'b', 'c'\]"):
+        kg.measure_reach(model, x, source="z")
+
+
+def test_batches_of_a_data_set_may_differ_in_length_and_never_end():
+    data = tf.data.Dataset.range(3, 6).repeat().map(lambda n: (tf.ones((50, n, 1)), tf.zeros(50)))
+    reach = kg.measure_reach(chain(sum_rnn(0.5)), data)
+    assert reach.counts.tolist() == [256, 256, 256, 156, 56]
+
+
+def test_a_subclassed_model_that_only_works_in_float32():
+    class Own(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.rnn = sum_rnn(0.5, layers)
+
+        def call(self, x):
+            return self.rnn(x * tf.constant(1.0))
+
+    model = Own()
+    model(np.ones((1, 2, 1)))
+    reach = kg.measure_reach(model, np.ones((1, 300, 1)))
+    np.testing.assert_allclose(reach.log10_norm[:190], np.arange(190) * math.log10(0.5), atol=1e-4)
+    assert np.isnan(reach.log10_norm[230:]).all()
+
+
+def test_the_model_is_left_as_it_was():
+    layer = layers.LSTM(3, stateful=True, dropout=0.5)
+    model = keras.Sequential([keras.Input(batch_shape=(2, 5, 1)), layer])
+    model(normal(2, 5, 1))
+    before = (
+        model.get_config(),
+        set(vars(layer)),
+        [v.numpy() for v in model.variables + layer.states],
+    )
+    assert kg.diagnose(model, normal(5, 5, 1)).reach.counts[0] == 5
+    assert (model.get_config(), set(vars(layer))) == before[:2]
+    assert_close([v.numpy() for v in model.variables + layer.states], before[2], 0)
+    assert model(normal(2, 5, 1)).dtype == "float32"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"x": np.ones((0, 4, 1))}, "at least one"),
+        ({"x": np.ones(4)}, "batch of sequences"),
+        ({"x": np.ones((2, 4, 1)), "position": 9}, "position 9"),
+        ({"x": np.ones((2, 4, 1)), "position": 1.5}, "must be an integer"),
+        ({"x": np.ones((2, 4, 1)), "y": np.ones((3, 4, 1))}, "same number"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        kg.measure_reach(chain(sum_rnn(return_sequences=True)), **arguments)
+
+
+@pytest.mark.parametrize("padding", [0, 5])
+def test_used_context_of_a_delay_is_the_delay_and_the_present(padding):
+    x = normal(200, 30, 1)
+    y = np.roll(x, 7, axis=1)
+    model = chain(layers.Masking(), delay(7))
+    model.compile(loss="mse")
+    x, y = (np.pad(array, [(0, 0), (0, padding), (0, 0)]) for array in (x, y))
+    context = kg.measure_context(model, x, y)
+    assert context.steps == 8 and "last 8 steps" in str(context)
+    assert (
+        kg.measure_context(model, tf.data.Dataset.from_tensor_slices((x, y)).batch(50)).steps == 8
+    )
+
+
+def test_context_that_gains_nothing_is_none():
+    model = chain(delay(7))
+    model.compile(loss="mse")
+    assert kg.measure_context(model, normal(200, 30, 1), normal(200, 30, 1, seed=1)).steps is None
+
+
+def test_context_finds_a_latch_that_the_gradient_misses():
+    """A saturated unit keeps the sign of the first step."""
+    x = np.zeros((100, 20, 1), "float32")
+    x[:, 0] = np.sign(normal(100, 1))
+    latch = kg.SimpleRNN(
+        1, kernel_initializer="ones", recurrent_initializer=keras.initializers.Constant(5)
+    )
+    model = chain(latch)
+    model.compile(loss="mse")
+    assert kg.measure_reach(model, x).steps < 3
+    assert kg.measure_context(model, x, x[:, 0]).steps == 20

@@ -1,0 +1,79 @@
+"""What importing costs, and that imports only point down."""
+
+import ast
+from pathlib import Path
+
+import pytest
+from support import run_python
+
+import keras_gates as kg
+
+PACKAGE = Path(kg.__file__).parent
+ROOMS = [
+    "framework",
+    "cells",
+    "engines",
+    "layers",
+    "hooks",
+    "reach",
+    "models",
+    "tasks",
+    "plots",
+    "tracking",
+    "study",
+    "cli",
+]
+HEAVY = {"tensorflow", "keras", "mlflow", "tensorflow_datasets", "matplotlib"}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+
+
+@pytest.mark.parametrize("room", ROOMS)
+def test_imports_point_down(room):
+    names = {name for path in (PACKAGE / room).rglob("*.py") for name in imports(path)}
+    used = {name.split(".")[1] for name in names if name.startswith("keras_gates.")}
+    assert used <= set(ROOMS[: ROOMS.index(room) + 1])
+    for library, home in {
+        "mlflow": "tracking",
+        "matplotlib": "plots",
+        "tensorflow_datasets": "tasks",
+    }.items():
+        assert room == home or library not in {name.split(".")[0] for name in names}
+    assert room == "framework" or not any(
+        n.startswith(("keras.src", "tensorflow.python")) for n in names
+    )
+
+
+def loaded_by(code):
+    return set(run_python(f"import sys\n{code}\nprint(*sys.modules)").split()) & HEAVY
+
+
+def test_the_package_and_its_help_load_no_framework():
+    assert not loaded_by(
+        "import keras_gates.cli.listing, keras_gates.cli.main as cli; cli.parser().format_help()"
+    )
+
+
+def test_layers_and_measures_load_neither_mlflow_nor_datasets():
+    assert not loaded_by("from keras_gates import LSTM, GradientFlow, measure_reach") & {
+        "mlflow",
+        "tensorflow_datasets",
+    }
+
+
+@pytest.mark.parametrize(
+    "module", ["framework.private", "cells.modern", "engines.fused.op", "layers.base"]
+)
+def test_any_module_can_be_the_first_import(module):
+    code = f"import keras_gates.{module}, keras; print(keras.saving.get_custom_objects())"
+    assert "keras_gates>LSTM" in run_python(code)
+
+
+def test_every_public_name_is_documented():
+    assert [name for name in kg.__all__ if not getattr(kg, name).__doc__] == []

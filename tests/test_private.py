@@ -1,0 +1,148 @@
+"""Each private name of Keras and TensorFlow still does what the package assumes."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_gates.framework import private
+
+X = tf.ones((2, 3, 1))
+
+
+def test_scan():
+    last, outputs, (state,) = private.scan(
+        lambda x, s: (x + s[0], [x + s[0]]), X, [tf.zeros((2, 1))]
+    )
+    assert outputs[0, :, 0].numpy().tolist() == [1, 2, 3] and last[0] == state[0] == 3
+
+
+def test_attached_mask():
+    assert private.attached_mask(X) is None
+    assert private.attached_mask(keras.layers.Masking()(X)).shape == (2, 3)
+
+
+def test_sublayers_and_training_argument():
+    layer = keras.layers.Bidirectional(keras.layers.GRU(1))
+    assert set(private.sublayers(layer)) == {layer.forward_layer, layer.backward_layer}
+    assert layer.forward_layer.cell in private.sublayers(layer, recursive=True)
+    assert private.takes_training(layer) and not private.takes_training(keras.layers.ReLU())
+
+
+def test_dropout_masks_last_until_they_are_cleared():
+    layer = keras.layers.SimpleRNN(1, dropout=0.5)
+    assert isinstance(layer.cell, private.DropoutRNNCell)
+    mask = layer.cell.get_dropout_mask(X)
+    assert layer.cell.get_dropout_mask(X) is mask
+    private.clear_dropout_masks(layer)
+    assert layer.cell.get_dropout_mask(X) is not mask
+
+
+def test_has_cudnn(monkeypatch):
+    monkeypatch.setattr("keras.src.backend.tensorflow.rnn._is_gpu_available", lambda: True)
+    kinds = keras.layers
+    assert private.has_cudnn(kinds.LSTM(1)) and private.has_cudnn(kinds.GRU(1))
+    others = (
+        kinds.SimpleRNN(1),
+        kinds.LSTM(1, "relu"),
+        kinds.GRU(1, reset_after=False),
+        kinds.GRU(1, use_cudnn=False),
+    )
+    assert not any(map(private.has_cudnn, others))
+
+
+def test_optimized_variables():
+    optimizer, variable = keras.optimizers.SGD(), keras.Variable(1.0)
+    optimizer.build([variable])
+    assert private.optimized_variables(optimizer)[0] is variable
+
+
+def test_computing_in_another_dtype():
+    model = keras.Sequential(
+        [keras.Input((1,)), dense := keras.layers.Dense(1, kernel_initializer="ones")]
+    )
+    with private.computing_in(model, "float64"):
+        assert model(np.array([[1e-200]]))[0, 0] == 1e-200
+        with private.in_layer_scope(dense):
+            assert dense.kernel.value.dtype == "float64"
+    assert model(np.ones((1, 1))).dtype == dense.kernel.dtype == "float32"
+
+
+def test_logits_behind():
+    assert (
+        private.logits_behind(keras.activations.softmax(X, axis=1)) is X
+        and private.logits_behind(X) is None
+    )
+
+
+def test_called_for_unit_forget_bias():
+    seen = []
+
+    def initializer(shape, dtype=None):
+        seen.append(private.called_for_unit_forget_bias())
+        return tf.zeros(shape)
+
+    for flag in (True, False):
+        keras.layers.LSTMCell(1, bias_initializer=initializer, unit_forget_bias=flag).build((1, 1))
+    assert seen == [True, True, False]
+
+
+def test_who_is_tracing(tmp_path):
+    seen = []
+
+    class Noting(keras.Layer):
+        def call(self, x):
+            seen.append((private.tracer(), private.tracing_for_xla()))
+            return x
+
+    model = keras.Sequential([keras.Input((3, 1)), Noting()])
+    for action, expected in (
+        (lambda: model.predict_on_batch(X), ("keras", False)),
+        (lambda: model.export(tmp_path / "model", verbose=False), ("export", False)),
+        (lambda: tf.function(model, jit_compile=True)(X), (None, True)),
+    ):
+        action()
+        assert seen.pop() == expected
+
+
+def test_on_tape():
+    x = tf.ones(1)
+    with tf.GradientTape() as tape:
+        assert not private.on_tape([x])
+        tape.watch(x)
+        assert private.on_tape([x])
+
+
+def test_apart_from_forward_mode():
+    @tf.custom_gradient
+    def tripled(g):
+        def transposed(v):
+            with private.apart_from_forward_mode(), tf.GradientTape() as tape:
+                tape.watch(g)
+                y = 3 * g * v
+            return tape.gradient(y, g, unconnected_gradients="zero")
+
+        return tf.stop_gradient(3 * g), transposed
+
+    x = tf.ones(1)
+    with tf.autodiff.ForwardAccumulator(x, x) as accumulator:
+        y = tf.custom_gradient(lambda x: (tf.stop_gradient(3 * x), tripled))(x)
+    assert accumulator.jvp(y) == 3
+
+
+def test_has_stock_gradient():
+    def custom_op(function):
+        graph = tf.function(function).get_concrete_function(X).graph
+        return next(op for op in graph.get_operations() if op.type == "IdentityN")
+
+    assert private.has_stock_gradient(custom_op(tf.nn.silu))
+    assert not private.has_stock_gradient(
+        custom_op(tf.custom_gradient(lambda x: (x + 1, lambda g: g)))
+    )
+
+
+def test_forbid_saving(tmp_path):
+    module = tf.Module()
+    module.call = tf.function(lambda: private.forbid_saving("a reason") or X, input_signature=[])
+    with pytest.raises(ValueError, match="a reason"):
+        tf.saved_model.save(module, str(tmp_path))

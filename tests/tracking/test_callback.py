@@ -1,0 +1,127 @@
+"""`MlflowCallback` in a user's own `fit`, on SQLite and against a real server."""
+
+import gc
+import math
+import os
+import subprocess
+import sys
+
+import keras
+import mlflow
+import numpy as np
+import pytest
+from support import run_python, sum_rnn
+
+import keras_gates as kg
+from keras_gates.tracking import store, ui
+from keras_gates.tracking.run_log import RunLog
+
+X, Y = np.ones((8, 6, 1), "float32"), np.zeros((8, 1), "float32")
+
+
+def fit(*callbacks, epochs=2):
+    model = keras.Sequential([keras.Input((6, 1)), sum_rnn(0.5, keras.layers, name="my>rnn")])
+    model.compile(keras.optimizers.SGD(0.0), "mae")
+    model.fit(X, Y, batch_size=2, epochs=epochs, verbose=0, callbacks=list(callbacks))
+
+
+def history(client, run_id, key):
+    return [(point.step, point.value) for point in client.get_metric_history(run_id, key)]
+
+
+def test_a_new_run_gets_the_closed_forms(workdir):
+    fit(callback := kg.MlflowCallback(X, Y))
+    client = mlflow.MlflowClient(store.default_uri())
+    assert client.get_run(callback.run_id).info.status == "FINISHED"
+    expected = [(k, k * math.log10(0.5)) for k in range(6)]
+    np.testing.assert_allclose(
+        history(client, callback.run_id, "reach/log10_norm"), expected, atol=1e-9
+    )
+    flow = history(client, callback.run_id, "flow/my_rnn/h/log10_norm")
+    np.testing.assert_allclose(flow, [(5 - k, value) for k, value in expected[::-1]], atol=1e-6)
+    assert history(client, callback.run_id, "loss") == [(step, 2 - 0.5**5) for step in range(8)]
+    assert [step for step, _ in history(client, callback.run_id, "reach/steps")] == [0, 4, 8]
+    assert not any(path.is_file() for path in (workdir / "mlruns" / "unsent").rglob("*"))
+
+
+def test_the_active_run_beside_autolog(workdir):
+    output = run_python("""
+        import keras, mlflow, numpy as np, keras_gates as kg
+        mlflow.set_tracking_uri("sqlite:///own.db")
+        mlflow.keras.autolog(log_models=False)
+        model = keras.Sequential([keras.Input((6, 1)), keras.layers.GRU(1)])
+        model.compile("sgd", "mse")
+        x, y = np.ones((8, 6, 1)), np.zeros((8, 1))
+        with mlflow.start_run() as run:
+            model.fit(x, y, batch_size=2, epochs=2, verbose=0, callbacks=[kg.MlflowCallback(x)])
+            client, run_id = mlflow.MlflowClient(), run.info.run_id
+            print(client.get_run(run_id).info.status)
+        mlflow.flush_async_logging()
+        for key in ("loss", "batch_loss", "grad_norm"):
+            print(len(client.get_metric_history(run_id, key)))
+        print(len(mlflow.search_runs()))
+    """)
+    assert output.split()[-5:] == ["RUNNING", "2", "8", "8", "1"]
+
+
+def test_a_failed_fit_leaves_no_run_running(workdir):
+    callback = kg.MlflowCallback(X)
+    with pytest.raises(ZeroDivisionError):
+        fit(callback, keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: 1 / 0))
+    run_id = callback.run_id
+    del callback
+    gc.collect()
+    client = mlflow.MlflowClient(store.default_uri())
+    assert client.get_run(run_id).info.status == "FAILED"
+    assert len(history(client, run_id, "grad_norm")) == 4
+
+
+def test_numbers_that_mlflow_would_spoil(workdir):
+    where = store.Store("numbers")
+    log = RunLog.new(where, "run")
+    log.metrics({"infinite": math.inf, "tiny": np.float64(1.2e-300)}, np.int64(3))
+    log.close("FINISHED")
+    assert history(where.client, log.run_id, "tiny") == [(3, 1.2e-300)]
+    assert math.isnan(where.client.get_run(log.run_id).data.metrics["infinite"])
+
+
+def test_processes_that_meet_a_new_store_together(tmp_path):
+    (folder := tmp_path / "100% odd? #1").mkdir()
+    code = "from keras_gates.tracking.store import Store; print(Store('shared').experiment_id)"
+    options = {"cwd": folder, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    processes = [subprocess.Popen([sys.executable, "-c", code], **options) for _ in range(3)]
+    assert [process.communicate()[0].strip() for process in processes] == [b"1"] * 3
+    assert (folder / "mlruns" / "mlflow.db").exists() and list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_server_that_goes_away_costs_neither_training_nor_records(workdir, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    database = f"sqlite:///{workdir}/server.db"
+    store.connect(database)
+    code = """
+        import keras, numpy as np, psutil, sys, keras_gates as kg
+        from keras_gates.tracking import outbox
+        outbox.PATIENCE_SECONDS = 1
+        server = psutil.Process(int(sys.stdin.read()))
+        stop = lambda *_: [process.kill() for process in server.children(recursive=True)]
+        model = keras.Sequential([keras.Input((6, 1)), kg.GRU(1)])
+        model.compile("sgd", "mse")
+        x, y = np.ones((8, 6, 1)), np.zeros((8, 1))
+        callbacks = [kg.MlflowCallback(x), keras.callbacks.LambdaCallback(on_epoch_begin=stop)]
+        model.fit(x, y, batch_size=2, epochs=1, verbose=0, callbacks=callbacks)
+        print(callbacks[0].run_id)
+    """
+    with ui.serving(database) as (address, server):
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
+        run_id = run_python(code, input=str(server.pid)).split()[-1]
+    with ui.serving(database, int(address.rpartition(":")[2])):
+        client = mlflow.MlflowClient(address)
+        assert not history(client, run_id, "grad_norm")
+        subprocess.run([sys.executable, "-m", "keras_gates", "sync"], check=True, env=os.environ)
+        assert len(history(client, run_id, "grad_norm")) == 4
+        assert client.get_run(run_id).info.status == "FINISHED"
+        assert "reach.png" in {artifact.path for artifact in client.list_artifacts(run_id)}
+
+
+def test_a_password_is_never_shown():
+    assert store.shown("https://me:secret@example.org:5000/x") == "https://example.org:5000/x"
