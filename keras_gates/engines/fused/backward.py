@@ -43,8 +43,7 @@ def _step_back(frame: Frame, step: Value, first: Value) -> None:
     with code.loop(rows) as row:
         _pull_back(frame, row, step, slots.row(row))
         if program.recurrent_products:
-            h = frame.record(row, step) + frame.padded * program.slots
-            frame.gather_state(row, h, previous.row(row))
+            frame.gather_state(row, _old_state(frame, row, step), previous.row(row))
     if program.recurrent_products:
         with code.when(code.given("norms")), code.loop(rows) as row:
             _write_weight_norm(frame, row, step, slots.from_row(row), previous.from_row(row))
@@ -53,6 +52,23 @@ def _step_back(frame: Frame, step: Value, first: Value) -> None:
         with code.when(code.array("cuts", I8)[frame.source(row, step)] > 0):
             with code.loop(frame.padded * program.states, step=code.lanes) as unit:
                 frame.matrix("states").row(row)[unit] = code.constant(0, code.vector)
+
+
+def _old_state(frame: Frame, row: Value, step: Value) -> Array:
+    """The first state as the step found it: recorded, or else worked out from the step before."""
+    code, program = frame.code, frame.program
+    if program.recorded_states:
+        return frame.record(row, step) + frame.padded * program.slots
+    h = frame.matrix("spare").row(row)
+    with code.when(step.equals(frame.begin)):
+        code.map(frame.units, h, lambda v: v, frame.matrix("initial").row(row))
+    with code.when(step > frame.begin), code.loop(frame.padded, step=code.lanes) as unit:
+        leaves = {
+            "slot": frame.vectors(frame.record(row, step - 1), unit, program.slots),
+            "unit": frame.vectors(code.array("unit_values"), unit, program.unit_values),
+        }
+        (h[unit],) = evaluate(code, program.new_states[:1], leaves)
+    return h
 
 
 def _add_output_gradient(frame: Frame, row: Value, step: Value) -> None:
@@ -69,9 +85,12 @@ def _add_output_gradient(frame: Frame, row: Value, step: Value) -> None:
 def _pull_back(frame: Frame, row: Value, step: Value, slots: Array) -> None:
     code, program = frame.code, frame.program
     states, record = frame.matrix("states").row(row), frame.record(row, step)
+    earlier = frame.record(row, (step - 2).at_least(frame.begin))
     lanes = Value(code, ir.VectorType(I32, code.lanes)(list(range(code.lanes))))
     with code.loop(frame.padded, step=code.lanes) as unit:
-        recorded = frame.vectors(record, unit, program.slots + program.states)
+        recorded = frame.vectors(record, unit, program.slots + program.recorded_states)
+        for index in range(len(recorded)):  # no hardware prefetcher foresees earlier steps
+            earlier.prefetch(frame.padded * index + unit)
         leaves = {
             "slot": recorded[: program.slots],
             "state": recorded[program.slots :],

@@ -65,7 +65,7 @@ def _update(frame: Frame, row: Value, step: Value, slots: Matrix) -> None:
             "unit": frame.vectors(code.array("unit_values"), unit, program.unit_values),
         }
         with code.when(code.given("history")):
-            frame.store(record, unit, leaves["slot"] + leaves["state"])
+            frame.store(record, unit, leaves["slot"] + leaves["state"][: program.recorded_states])
         frame.store(states, unit, evaluate(code, program.new_states, leaves))
 
 

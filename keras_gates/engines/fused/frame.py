@@ -63,7 +63,7 @@ class Frame:
 
     def record(self, row: Value, step: Value) -> Array:
         """An entry's history: its slots, then the states that it started from."""
-        width = self.padded * (self.program.slots + self.program.states)
+        width = self.padded * (self.program.slots + self.program.recorded_states)
         return self.code.array("history") + (self.entries(self.begin, step) + row) * width
 
     def vectors(self, array: Array, unit: Value, count: int) -> list[Value]:

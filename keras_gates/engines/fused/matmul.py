@@ -5,6 +5,7 @@ panels that a register tile reads from end to end.
 """
 
 import dataclasses
+from collections.abc import Callable
 
 from keras_gates.engines.fused.ir import Array, Code, Index, Value, Variable
 from keras_gates.engines.fused.target import Target
@@ -67,15 +68,26 @@ def emit_matmul(target: Target, dtype: str) -> Code:
     for name in _ARGUMENTS:
         code.integer(name)
     rows, column = code.integer("rows"), Variable(code.index(0))
-    # One or two rows can't hide the multiplier's latency in one panel, so they take several.
-    for vectors in sorted({8, 4, *range(1, target.panel_vectors + 1)}, reverse=True):
+    columns, usual = code.integer("columns"), target.panel_vectors
+
+    def cover(vectors: int, wanted: Callable[[Value], Value] | None = None) -> None:
+        """Take tiles of this width for as long as they fit the vectors left, and are wanted."""
         most = max(1, min(_MOST_ROWS, (target.registers - vectors - 1) // vectors))
-        width = vectors * code.lanes
-        fits = rows <= (most if vectors > target.panel_vectors else rows)
-        end = fits.pick(code.integer("columns") - (width - 1), 0)
-        with code.loop(end, start=column.value, step=width) as first:
-            _emit_column_of_tiles(code, first, vectors, most)
-            column.value = first + width
+
+        def fits() -> Value:
+            left = (columns - column.value) // code.lanes
+            few_rows = rows <= (most if vectors >= 2 * usual else rows)
+            return (left >= vectors) & (wanted(left) if wanted else few_rows)
+
+        with code.repeat_while(fits):
+            _emit_column_of_tiles(code, column.value, vectors, most)
+            column.value += vectors * code.lanes
+
+    for vectors in range(8, usual, -4):  # one or two rows need several panels to hide latency
+        cover(vectors)
+    cover(usual, lambda left: ~left.equals(usual + 1))  # a lone last vector would be slow
+    for vectors in (usual + 1, *range(usual - 1, 0, -1)):
+        cover(vectors)
     return code
 
 

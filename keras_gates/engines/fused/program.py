@@ -48,6 +48,13 @@ class Program:
         return len({*range(self.gates), *self.recurrent_slots})
 
     @functools.cached_property
+    def recorded_states(self) -> int:
+        """The history holds the old states, unless they follow from the slots alone, as Elman's do."""
+        return (
+            self.states if set(leaves("state", self.states)) & {*in_order(self.new_states)} else 0
+        )
+
+    @functools.cached_property
     def input_products(self) -> tuple[Product, ...]:
         return self._products(tuple(range(self.gates)), self.input_masks)
 

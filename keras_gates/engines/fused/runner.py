@@ -59,7 +59,7 @@ class Run:
         # Masked steps are never visited, so what would be written there must start as zeros.
         self.blank = memory.empty if self.schedule.positions is None else memory.zeros
 
-        self.record_width = (self.program.slots + self.program.states) * self.padded
+        self.record_width = (self.program.slots + self.program.recorded_states) * self.padded
         record_bytes = self.record_width * arrays["x"].itemsize
         self.segmented = self.schedule.entries * record_bytes > HISTORY_BYTES
         self.segment_steps = max(
@@ -130,9 +130,14 @@ class Run:
                     span |= {"history": history}
                     forward = replay | self._shard_arguments(shard, checkpoint.copy()) | span
                     kernels.forward(self.program, self.plan.target)(forward)
-                    kernel(arguments | span)
+                    kernel(arguments | span | _with_strides({"initial": checkpoint}))
             else:
-                kernel(arguments | {"history": kept})
+                initial = (
+                    {}
+                    if self.program.recorded_states
+                    else {"initial": self._gather_states("states", shard)}
+                )
+                kernel(arguments | {"history": kept} | _with_strides(initial))
             self._scatter_states(state, shard, results["states"])
             return totals
 
