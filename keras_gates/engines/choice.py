@@ -29,6 +29,16 @@ def checked_engine(engine: str) -> str:
     return engine
 
 
+def is_streaming(scan: Scan) -> bool:
+    """Whether this is a TensorFlow graph that predicts one step at a time."""
+    if scan.x.shape[1] != 1 or scan.training or keras.backend.backend() != "tensorflow":
+        return False
+
+    import tensorflow as tf
+
+    return not tf.executing_eagerly()
+
+
 def fused_program(recurrence: Recurrence, scan: Scan) -> "Program | str":
     """The program to run this call with, or the reason why it needs the portable engine."""
     if keras.backend.backend() != "tensorflow":

@@ -13,7 +13,7 @@ from keras import ops, tree
 from keras_gates.cells.equations import Recurrence
 from keras_gates.cells.standard import equations_of
 from keras_gates.engines import cudnn, portable
-from keras_gates.engines.choice import Engine, fused_program
+from keras_gates.engines.choice import Engine, fused_program, is_streaming
 from keras_gates.engines.probes import OBSERVER
 from keras_gates.engines.readout import read_out
 from keras_gates.engines.scan import Result, Scan
@@ -108,6 +108,9 @@ def _run(layer: Any, cell: Any, scan: Scan) -> tuple[Result, Engine]:
         verdict = "the layer was built with use_cudnn=True"
     elif recurrence is None:
         verdict = f"{_describe(cell)} is not an elementwise update after two matrix products"
+    elif wish == "auto" and is_streaming(scan):
+        verdict = "a graph takes a single step sooner than it calls a kernel"
+        scan = dataclasses.replace(scan, unroll=True)
     else:
         verdict = fused_program(recurrence, scan)
 

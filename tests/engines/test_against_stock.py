@@ -34,7 +34,7 @@ def masks(draw, batch, length):
 def three_threads(monkeypatch):
     """Small inputs are split too, and unevenly."""
     monkeypatch.setattr(threads, "allowance", lambda: 3)
-    monkeypatch.setattr(runner, "_MULTIPLICATIONS_PER_THREAD", 1)
+    monkeypatch.setattr(runner, "_THREAD_COST", 1)
 
 
 @each_cell

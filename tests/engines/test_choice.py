@@ -57,6 +57,15 @@ def test_only_graphs_that_stay_in_the_process_are_fused():
     assert layer.last_engine.name == "fused"
 
 
+@each_cell
+def test_a_graph_that_predicts_step_by_step_calls_no_kernel(cell):
+    ours, stock = twins(cell, X.shape, engine="auto", stateful=True)
+    model = keras.Sequential([keras.Input(batch_shape=(2, 1, 3)), ours])
+    steps = [model.predict_on_batch(X[:, t : t + 1]) for t in range(4)]
+    assert_close(steps[-1], stock(X))
+    assert "single step" in ours.last_engine.reason
+
+
 def test_an_unknown_engine_is_refused():
     with pytest.raises(ValueError, match="'auto', 'fused', 'portable'"):
         kg.LSTM(3, engine="fast")

@@ -27,7 +27,7 @@ def test_threads_predict_at_once_from_a_cold_start():
     """In a fresh process, so that they also race to compile."""
     run_python("""
         import concurrent.futures, keras, numpy as np, keras_gates as kg
-        x = np.random.default_rng(0).normal(size=(8, 16, 40, 8)).astype("float32")
+        x = np.random.default_rng(0).normal(size=(8, 64, 40, 8)).astype("float32")
         layers = kg.LSTM(48), keras.layers.LSTM(48)
         ours, stock = (keras.Sequential([keras.Input((40, 8)), layer]) for layer in layers)
         ours.set_weights(stock.get_weights())
@@ -40,8 +40,8 @@ def test_threads_predict_at_once_from_a_cold_start():
 
 
 def test_threads_take_gradients_at_once():
-    layer, _ = twins("GRU", (16, 40, 8), 48)
-    batches = [normal(16, 40, 8, seed=n) for n in range(12)]
+    layer, _ = twins("GRU", (80, 40, 8), 48)
+    batches = [normal(80, 40, 8, seed=n) for n in range(12)]
     expected = [outputs_and_gradients(layer, x) for x in batches]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert_close(

@@ -18,7 +18,7 @@ Arrays = dict[str, np.ndarray]
 # A history larger than this is not kept. Its segments are recomputed from checkpoints instead.
 HISTORY_BYTES = 512 << 20
 SEGMENT_BYTES = 16 << 20
-_MULTIPLICATIONS_PER_THREAD = 2_000_000  # fewer are done sooner than a thread wakes
+_THREAD_COST = 20_000_000  # multiplications in the time that it takes to start one more thread
 _STEPS_WORTH_PACKING = 4
 
 
@@ -54,7 +54,7 @@ class Run:
             mask = mask[:, ::-1]
         # An update costs about as much as a product with 64 more rows.
         work = self.batch * self.length * (self.features + self.units + 64) * self.units
-        useful = 1 + work * self.program.gates // _MULTIPLICATIONS_PER_THREAD
+        useful = max(1, round((work * self.program.gates / _THREAD_COST) ** 0.5))
         self.schedule = schedule(self.batch, self.length, mask, min(plan.threads, useful))
         # Masked steps are never visited, so what would be written there must start as zeros.
         self.blank = memory.empty if self.schedule.positions is None else memory.zeros
