@@ -1,5 +1,6 @@
 """`Cell`, the class to write a fused cell with, and the weights that all our cells share."""
 
+import inspect
 import keyword
 from typing import Any
 
@@ -25,7 +26,6 @@ class WeightedCell(keras.Layer, DropoutRNNCell):
     states: tuple[str, ...] = ("h",)
     recurrent = True
     gate_bias: dict[str, float] = {}
-    settings: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -51,16 +51,13 @@ class WeightedCell(keras.Layer, DropoutRNNCell):
                 "Arguments `dropout` and `recurrent_dropout` must be from 0 to under 1. "
                 f"Received: dropout={dropout}, recurrent_dropout={recurrent_dropout}."
             )
+        self.output_size = self.units
         self.dropout, self.recurrent_dropout = dropout, recurrent_dropout
         self.seed_generator = keras.random.SeedGenerator(seed)
 
     @property
     def state_size(self) -> list[int]:
         return [self.units] * len(self.states)
-
-    @property
-    def output_size(self) -> int:
-        return self.units
 
     def get_initial_state(self, batch_size: int | None = None) -> list[Tensor]:
         return [ops.zeros((batch_size, size), self.compute_dtype) for size in self.state_size]
@@ -93,7 +90,17 @@ class WeightedCell(keras.Layer, DropoutRNNCell):
         return total + self.bias if self.use_bias else total
 
     def get_config(self) -> dict[str, Any]:
-        names = ["units", "use_bias", "dropout", "recurrent_dropout", "seed", *self.settings]
+        """Every argument of every constructor, each read from the attribute of its name."""
+        kinds = [kind for kind in type(self).__mro__ if issubclass(kind, WeightedCell)]
+        specs = [inspect.getfullargspec(kind.__init__) for kind in kinds]
+        names = [name for spec in specs for name in spec.args[1:] + spec.kwonlyargs]
+        saves_its_own = type(self).get_config is not WeightedCell.get_config
+        if (lost := [name for name in names if not hasattr(self, name)]) and not saves_its_own:
+            raise ValueError(
+                f"{type(self).__name__} can't be saved or copied without its argument `{lost[0]}`. "
+                f"Keep it as `self.{lost[0]}`, or override `get_config`."
+            )
+        names = [name for name in names if name not in lost]
         config = {name: getattr(self, name) for name in names + _WEIGHT_OPTIONS}
         for name in _WEIGHT_OPTIONS:
             config[name] = _KINDS[name.split("_")[1]].serialize(config[name])
@@ -126,7 +133,6 @@ class Cell(Equations, WeightedCell):
             arguments to `add_weight`. Override `unit_values` to hand `update` functions of them,
             worked out once a call.
         gate_bias: gate -> a number added to its initial bias.
-        settings: your own constructor's arguments, kept as attributes, to be saved with the cell.
         readout: an optional method `(outputs, inputs)`, applied to all steps after the recurrence.
 
     Args:
@@ -151,15 +157,17 @@ class Cell(Equations, WeightedCell):
                     f"{type(self).__name__}.{attribute} names {sorted(unknown)}, "
                     f"which is not among {known}."
                 )
-
-    @property
-    def output_size(self) -> int:
-        return self.units * len(self.outputs or self.states[:1])
+        self.output_size = self.units * len(self.outputs or self.states[:1])
 
     def build(self, input_shape: tuple[int, ...]) -> None:
         super().build(input_shape)
+        if not isinstance(declared := self.unit_weights, dict):
+            raise ValueError(
+                f"{type(self).__name__}.unit_weights must be a dict from name to initialiser, "
+                f'such as {{"p": "zeros"}}. Received: {declared!r}.'
+            )
         added = {}
-        for name, options in self.unit_weights.items():
+        for name, options in declared.items():
             if not isinstance(options, dict):
                 options = {"initializer": options}
             added[name] = self.add_weight(shape=(self.units,), name=name, **options)

@@ -52,8 +52,6 @@ class LeakyRNNCell(Cell):
         learn_rates: whether training changes them.
     """
 
-    settings = ("max_lag", "learn_rates")
-
     def __init__(
         self, units: int, max_lag: float = 100, learn_rates: bool = True, **kwargs: Any
     ) -> None:

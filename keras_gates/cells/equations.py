@@ -77,7 +77,8 @@ class Recurrence:
             weights["bias"], weights["recurrent_bias"] = ops.unstack(weights["bias"])
         values = equations.unit_values(cell)
         if values:
-            weights["unit_values"] = ops.stack(list(map(ops.copy, values.values())))
+            rows = [ops.cast(ops.copy(value), cell.compute_dtype) for value in values.values()]
+            weights["unit_values"] = ops.stack([ops.broadcast_to(v, (cell.units,)) for v in rows])
         input_masks, recurrent_masks = dropout_masks(cell, x, h, training)
         if "recurrent_kernel" not in weights:
             recurrent_masks = []
@@ -125,13 +126,13 @@ class Recurrence:
             _record("State", names)(*states),
             _record("UnitWeights", self.unit_names)(*unit_values),
         )
-        new = list(new) if isinstance(new, list | tuple) else [new]
+        new = [state for state in tree.flatten(new) if state is not None]
         if len(new) != len(names):
             raise ValueError(
                 f"{type(self.cell).__name__}.update must return one tensor for each of "
                 f"states={names}, in that order. It returned {len(new)}."
             )
-        return new
+        return [ops.cast(state, states[0].dtype) for state in new]
 
     def output(self, states: Sequence[Tensor]) -> Tensor:
         parts = [states[index] for index in self.output_indices]

@@ -24,6 +24,7 @@ class JANETCell(Cell):
 
     def __init__(self, units: int, max_lag: float = 100, **kwargs: Any) -> None:
         super().__init__(units, **{"bias_initializer": Chrono(max_lag, signs=(1, 0))} | kwargs)
+        self.max_lag = max_lag
 
     def update(self, x: Any, r: Any, state: Any, w: Any) -> Tensor:
         s = x.f + r.f
@@ -38,7 +39,6 @@ class IndRNNCell(Cell):
     """
 
     recurrent = False
-    settings = ("max_lag",)
 
     def __init__(self, units: int, max_lag: float = 100, **kwargs: Any) -> None:
         small = keras.initializers.RandomNormal(stddev=0.01)  # slow units sum many inputs
@@ -81,7 +81,6 @@ class LRUCell(Cell):
 
     gates = states = outputs = ("re", "im")
     recurrent = False
-    settings = ("min_radius", "max_radius", "max_phase", "activation")
 
     def __init__(
         self,
@@ -100,10 +99,7 @@ class LRUCell(Cell):
             )
         self.min_radius, self.max_radius, self.max_phase = min_radius, max_radius, max_phase
         self.activation = keras.activations.get(activation)
-
-    @property
-    def output_size(self) -> int:
-        return self.units
+        self.output_size = self.units
 
     @property
     def unit_weights(self) -> dict[str, Any]:

@@ -39,7 +39,6 @@ class SkipRNNCell(WeightedCell):
     """
 
     states = ("h", "queue")
-    settings = ("delay",)
 
     def __init__(self, units: int, delay: int = 8, **kwargs: Any) -> None:
         # Two orthogonal paths of gain 1 would make the gradient grow.
@@ -67,8 +66,6 @@ class SkipRNNCell(WeightedCell):
 @register
 class DeepTransitionRNNCell(WeightedCell):
     """`depth` tanh layers between h_{t−1} and h_t; the first reads the input (Pascanu 2014)."""
-
-    settings = ("depth",)
 
     def __init__(self, units: int, depth: int = 2, **kwargs: Any) -> None:
         super().__init__(units, **kwargs)
@@ -102,7 +99,6 @@ class LMUCell(WeightedCell):
     """
 
     states = ("h", "m")
-    settings = ("order", "max_lag")
 
     def __init__(self, units: int, order: int = 32, max_lag: float = 100, **kwargs: Any) -> None:
         kwargs.setdefault("recurrent_initializer", "glorot_normal")

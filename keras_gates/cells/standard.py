@@ -67,6 +67,8 @@ def equations_of(cell: Any) -> type[Equations] | None:
     """The equations that say all that `cell` does, or None for a cell of another form."""
     if not getattr(cell, "reset_after", True):  # its reset gate sits before the product
         return None
+    if getattr(cell, "activity_regularizer", None):  # which Keras applies at each call of the cell
+        return None
     if isinstance(cell, Equations):
         return type(cell) if type(cell).call in (Equations.call, GRUCell.call) else None
     return _STOCK.get(type(cell))

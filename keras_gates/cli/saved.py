@@ -33,18 +33,28 @@ def _arrays(path: Path) -> Any:
     )
 
 
-def _read(trained: Predictor, path: Path, arguments: Namespace) -> Any:
+def _read(trained: Predictor, path: Path, arguments: Namespace, kind: str) -> Any:
     """A file's records, read as the model's training files were."""
     codec = trained.codec
-    if path.suffix.lower() in _ARRAYS:
+    if kind not in files.KINDS:
+        if kind == "generation" or path.suffix.lower() not in _ARRAYS:
+            given = "labels, with --text" if kind == "generation" else "a .npy file"
+            raise ValueError(f"A {kind} model takes its input as {given}.")
         return codec.records(_arrays(path))
-    if codec.kind not in files.KINDS:
-        given = "labels, with --text" if codec.kind == "generation" else "a .npy file"
-        raise ValueError(f"A {codec.kind} model takes its input as {given}.")
-    options = fields_of(arguments, files.ReadOptions)
-    for name in ("target", "source_unit", "target_unit"):
-        options[name] = options[name] or getattr(codec, name, None)
-    return files.read_inputs(path, codec.kind, files.ReadOptions(**options))
+    if path.suffix.lower() in _ARRAYS:
+        raise ValueError(f"A {kind} model reads files like those it was trained on, not arrays.")
+    learned = {
+        name: getattr(codec, name, None) for name in ("target", "source_unit", "target_unit")
+    }
+    flags = {
+        name: value for name, value in fields_of(arguments, files.ReadOptions).items() if value
+    }
+    options = trained.reading | {name: value for name, value in learned.items() if value} | flags
+    notes: list[str] = []
+    records = files.read_inputs(path, kind, files.ReadOptions(**options), notes)
+    for line in notes:
+        terminal.note(line)
+    return records
 
 
 def predict(arguments: Namespace) -> None:
@@ -59,7 +69,7 @@ def predict(arguments: Namespace) -> None:
     inputs = (
         trained.codec.records(arguments.text)
         if arguments.text
-        else _read(trained, arguments.file, arguments)
+        else _read(trained, arguments.file, arguments, kind)
     )
     if arguments.encode:
         answers = trained.encode_records(inputs).tolist()
@@ -96,11 +106,11 @@ def _examples(arguments: Namespace) -> tuple[Any, Any, dict[str, Any]]:
     if isinstance(codec, Synthetic) and arguments.data == codec.kind:
         records = codec.draw(DATASET_EXAMPLES, np.random.default_rng(0))
     elif codec.kind == "generation":
-        records = files.read_inputs(
-            path, "classification", files.ReadOptions(**fields_of(arguments, files.ReadOptions))
-        )
+        records = _read(trained, path, arguments, "classification")
+        if not records.labels:
+            raise ValueError(f"{path} has no labels, and a generation model starts from one.")
     else:
-        records = _read(trained, path, arguments)
+        records = _read(trained, path, arguments, codec.kind)
     return (
         trained.model,
         codec.sample(codec.encode(records), DATASET_EXAMPLES)[0],

@@ -9,6 +9,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import rich.box
@@ -62,14 +63,15 @@ def without_noise(enabled: bool) -> Iterator[None]:
         yield
         return
     logging.disable(logging.CRITICAL)
+    # Never closed: libraries that are imported meanwhile keep hold of it for their logs.
+    ours = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace", closefd=False)
     with (
-        open(os.dup(2), "w", buffering=1, errors="backslashreplace") as ours,  # noqa: PTH123
-        open(os.devnull, "w") as nowhere,  # noqa: PTH123
+        Path(os.devnull).open("w") as nowhere,
         contextlib.redirect_stderr(ours),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")
-        warnings.filterwarnings("default", module="keras_gates.tracking")
+        warnings.filterwarnings("default", "MLflow isn't taking")
         warnings.showwarning = lambda message, *_, **__: note(str(message))
         os.dup2(nowhere.fileno(), 2)
         try:

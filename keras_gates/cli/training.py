@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -96,10 +97,11 @@ def _draw(outcome: _Outcome) -> Path | None:
         return None
     from keras_gates.plots.figures import plot_reach
 
-    path = store.FOLDER / "figures" / f"reach-{outcome.results[0].run_id[:8]}.png"
+    folder = store.local_folder(store.tracking_uri())  # known to be writable by now
+    path = folder / "figures" / f"reach-{outcome.results[0].run_id[:8]}.png"
     path.parent.mkdir(parents=True, exist_ok=True)
     plot_reach(reaches, title=f"{outcome.task.name}: gradient by lag, after training").savefig(path)
-    return path
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def compare(arguments: Namespace) -> int:
@@ -121,6 +123,8 @@ def train(arguments: Namespace) -> int:
         )
     if output.exists() and not arguments.overwrite:
         raise ValueError(f"{output} exists. Name another file with --output, or pass --overwrite.")
+    if not os.access(output.parent, os.W_OK):
+        raise ValueError(f"{output.parent} can't be written to. Name another file with --output.")
     outcome = _train_all(arguments, [arguments.model], [arguments.seed])
     if trained := next((result.predictor for result in outcome.results), None):
         trained.save(output)

@@ -46,7 +46,7 @@ def fused_program(recurrence: Recurrence, scan: Scan) -> "Program | str":
 
     import tensorflow as tf
 
-    from keras_gates.engines.fused.program import program_of
+    from keras_gates.engines.fused.programs import program_of
 
     if (dtype := recurrence.weights["kernel"].dtype.name) not in ("float32", "float64"):
         return f"the fused engine computes in float32 or float64, not {dtype}"
@@ -55,7 +55,7 @@ def fused_program(recurrence: Recurrence, scan: Scan) -> "Program | str":
         return f"the fused engine runs on CPUs, and the layer is placed on a {device.device_type}"
     if not tf.executing_eagerly() and (reason := _graph_objection(recurrence, scan)):
         return reason
-    return program_of(recurrence)
+    return program_of(recurrence, scan.training)
 
 
 def _graph_objection(recurrence: Recurrence, scan: Scan) -> str | None:

@@ -17,6 +17,11 @@ def read_out(cell: Any, scan: Scan, result: Result) -> Result:
     if not scan.sequences:
         outputs, x, shown = last[:, None], x[:, -1:], None if shown is None else shown[:, -1:]
     outputs = cell.readout(outputs, x)
+    if outputs.shape[-1] != cell.output_size:
+        raise ValueError(
+            f"{type(cell).__name__}.readout returns a width of {outputs.shape[-1]}. "
+            "Set `self.output_size` to that in the cell's constructor."
+        )
     if shown is not None:
         outputs = ops.where(shown[..., None], outputs, ops.zeros_like(outputs))
     return outputs[:, -1], outputs, states

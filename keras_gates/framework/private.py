@@ -55,7 +55,7 @@ def computing_in(model: Any, dtype: str) -> Iterator[None]:
     """Make every layer compute in `dtype`. As in mixed precision, weights are cast when read."""
     with contextlib.ExitStack() as changes:
         for layer in [model, *sublayers(model, recursive=True)]:
-            if keras.backend.is_float_dtype(layer.compute_dtype):
+            if keras.backend.is_float_dtype(layer.compute_dtype) and not layer.quantization_mode:
                 policy = keras.DTypePolicy(layer.variable_dtype)
                 policy._compute_dtype = dtype
                 changes.enter_context(overridden(layer, "_dtype_policy", policy))

@@ -95,6 +95,9 @@ class GradientFlow(keras.callbacks.Callback):
         require_tensorflow()
         self._probed = ProbedStep(self.model)
 
+    def on_train_end(self, logs: Any = None) -> None:
+        del self._probed  # a graph, which would keep the record from being pickled
+
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         count = self.model.steps_per_execution
         if self.params.get("steps"):

@@ -97,7 +97,8 @@ class ProbedStep:
 
     def _averaged_over(self, data: Any) -> Tensor:
         """The number of examples by which the loss was divided."""
-        if getattr(self.model.loss, "reduction", "mean") in ("sum", "none", None):
+        reductions = {getattr(f, "reduction", "mean") for f in keras.tree.flatten(self.model.loss)}
+        if reductions <= {"sum", "none", None}:
             return tf.constant(1, "float64")
         first = next(tensor for tensor in keras.tree.flatten(data) if tensor is not None)
         replicas = self.model.distribute_strategy.num_replicas_in_sync

@@ -20,6 +20,8 @@ def check_sequences(layer: Any, sequences: Tensor, mask: Tensor | None) -> None:
             f"time step. Received shape {shape}. Pad empty sequences and mask the padding."
         )
     if equations_of(layer.cell):
+        if not hasattr(layer.cell, "kernel"):
+            raise ValueError(f"{type(layer.cell).__name__}.build must call super().build(shape).")
         features = layer.cell.kernel.shape[0]
         if len(shape) != 3 or _differ(shape[-1], features):
             raise ValueError(

@@ -39,7 +39,7 @@ def plot_reach(
         ordered: colour from light to dark, for a series such as the stages of training.
     """
     named = reaches if isinstance(reaches, Mapping) else {"": reaches}
-    figure = Figure(8, 4.2)
+    figure = Figure(8, max(4.2, 0.8 + 0.23 * len(named)))
     axes, handles, peaks = figure.panels()[0, 0], [], []
     shades = matplotlib.colormaps["viridis_r"](np.linspace(0.15, 1, len(named)))
     for index, group in enumerate(named.values()):
@@ -139,7 +139,7 @@ def plot_influence(
         example: its place in the batch that `reach` was measured on.
         decades: the range of the shades, down from the most influential token.
     """
-    tokens, logs = list(tokens), reach.influence(example)
+    tokens, logs = list(map(str, tokens)), reach.influence(example)
     if len(tokens) < len(logs):
         raise ValueError(
             f"The example has {len(logs)} real steps, and {len(tokens)} tokens were given."

@@ -14,7 +14,7 @@ from keras_gates.framework.private import Tensor
 from keras_gates.hooks.watch import Watch
 from keras_gates.reach import readings
 from keras_gates.reach.curve import HELD_SHARE
-from keras_gates.reach.examples import batches, groups
+from keras_gates.reach.examples import batches, groups, take
 from keras_gates.reach.view import (
     compiled_if_slow,
     example_losses,
@@ -58,23 +58,25 @@ def measure_context(
 
     Args:
         model: compiled, since its loss is used. A sequence output is scored at its last real step.
-        x: arrays, or a batched `tf.data.Dataset` of (x, y), of which 256 examples are taken.
+        x: arrays, or a batched data set of (x, y), of which 256 examples are taken.
         y: the targets, for arrays.
         output: the index or name of an output. Default: the first.
         seed: decides which example lends its history to which.
     """
     require_built(model)
 
-    def score(x: Any, y: Any) -> tuple[Tensor, Tensor | None]:
+    def score(x: Any, y: Any) -> tuple[Tensor, dict[int, Tensor]]:
         with undisturbed(model), Watch(model, lambda _: None).active() as watch:
             seen = view(watch, x, output=output)
             losses = example_losses(model, seen, y, output)
         sequences = likeliest_first(seen.sequences)
-        return tf.where(seen.valid, losses, np.nan), sequences[0].mask if sequences else None
+        timed = [s for s in sequences if len(s.values.shape) >= 3] or sequences
+        masks = {sequence.mask.shape[1]: sequence.mask for sequence in reversed(timed)}
+        return tf.where(seen.valid, losses, np.nan), masks
 
     compiled, rng = compiled_if_slow(model, score), np.random.default_rng(seed)
     sets = [_Swapper(model, compiled, *group, rng) for group in groups(x, y)]
-    sets = [swapper for swapper in sets if swapper.donors is not None]
+    sets = [swapper for swapper in sets if len(swapper.lenders) > 1]
     if not sets:
         raise ValueError("Used context swaps histories between examples. Pass at least two.")
     longest = max(swapper.longest for swapper in sets)
@@ -119,36 +121,41 @@ class _Swapper:
         rng: np.random.Generator,
     ) -> None:
         self.model, self.score, self.x, self.y = model, score, x, y
-        _, masks = self._run(x)
-        first = next(array for array in tree.flatten(x) if array.ndim > 1)
-        self.mask = np.ones(first.shape[:2], bool) if masks[0] is None else np.concatenate(masks)
-        self.lengths = self.mask.sum(axis=1)
-        self.longest = int(self.lengths.max())
-        order = rng.permutation(np.flatnonzero(self.lengths))
-        self.donors = np.arange(len(self.mask)) if len(order) > 1 else None
-        if self.donors is not None:
-            self.donors[order] = np.roll(order, 1)
+        arrays = tree.flatten(x)
+        # By length, the mask of each input that is a sequence.
+        masks = self._run(x)[1] or {
+            a.shape[1]: np.ones(a.shape[:2], bool) for a in arrays if a.ndim > 1
+        }
+        self.masks = {n: m for n, m in masks.items() if any(a.shape[:2] == m.shape for a in arrays)}
+        if not self.masks:
+            raise ValueError(
+                "Used context swaps the input's steps, and this model makes its own. "
+                "Measure the part of it that takes tokens."
+            )
+        lengths = np.array([mask.sum(axis=1) for mask in self.masks.values()])
+        self.longest = int(lengths.max())
+        self.lenders = rng.permutation(np.flatnonzero(lengths.min(axis=0)))
 
-    def _run(self, x: Any) -> tuple[np.ndarray, list[Any]]:
-        losses, masks = [], []
+    def _run(self, x: Any) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+        found = []
         for batch in batches(self.model, x, self.y):
-            loss, mask = self.score(*batch.tensors(keras.config.floatx())[:2])
-            losses.append(np.asarray(loss, float)[: batch.count])
-            masks.append(None if mask is None else np.asarray(mask)[: batch.count])
-        return np.concatenate(losses), masks
+            scored = self.score(*batch.tensors(self.model.variable_dtype)[:2])
+            found.append(take(tree.map_structure(np.asarray, scored), slice(batch.count)))
+        losses, masks = tree.map_structure(lambda *parts: np.concatenate(parts), *found)
+        return losses.astype(float), masks
 
     def losses(self, kept: int) -> np.ndarray:
-        assert self.donors is not None
-        rank = np.cumsum(self.mask, axis=1) - 1
-        rows, times = np.nonzero(self.mask & (rank < self.lengths[:, None] - kept))
-        donors, real_first = self.donors[rows], np.argsort(~self.mask, axis=1, kind="stable")
-        lent = real_first[donors, rank[rows, times] % self.lengths[donors]]  # a short donor repeats
+        return self._run(tree.map_structure(lambda array: self._swapped(array, kept), self.x))[0]
 
-        def swapped(array: np.ndarray) -> np.ndarray:
-            if array.shape[:2] != self.mask.shape:
-                return array
-            new = array.copy()
-            new[rows, times] = array[donors, lent]
-            return new
-
-        return self._run(tree.map_structure(swapped, self.x))[0]
+    def _swapped(self, array: np.ndarray, kept: int) -> np.ndarray:
+        if array.ndim < 2 or (mask := self.masks.get(array.shape[1])) is None:
+            return array
+        donor_of = np.arange(len(mask))
+        donor_of[self.lenders] = np.roll(self.lenders, 1)
+        rank, lengths = np.cumsum(mask, axis=1) - 1, mask.sum(axis=1)
+        rows, times = np.nonzero(mask & (rank < lengths[:, None] - kept))
+        donors, real_first = donor_of[rows], np.argsort(~mask, axis=1, kind="stable")
+        lent = real_first[donors, rank[rows, times] % lengths[donors]]  # a short donor repeats
+        swapped = array.copy()
+        swapped[rows, times] = array[donors, lent]
+        return swapped

@@ -29,6 +29,8 @@ class Reach:
         censored: the window was too short to tell, so `steps` is a lower bound.
         decay: the slope of `log10_norm` against lag over `decay_window`; negative if it shrinks.
         regime: "vanishing", "sustained", "exploding" or "no signal".
+        both_ends: the output sums up both directions, so lags count from the nearer end: 0, 1, …
+            back from the last step, and −1, −2, … on from the first.
         states: by layer and state part, the same measure for the gradient of that part.
     """
 
@@ -43,6 +45,7 @@ class Reach:
     decay: float
     decay_window: tuple[int, int] | None
     regime: str
+    both_ends: bool
     states: dict[str, dict[str, "Reach"]] = dataclasses.field(default_factory=dict)
 
     def lag_at(self, drop: float) -> int | None:
@@ -59,13 +62,15 @@ class Reach:
     def influence(self, example: int = 0) -> np.ndarray:
         """One example's log10 norms in time order: its real steps, as far as the model reads."""
         logs = self._by_example[example, ::-1]
+        if self.both_ends:
+            logs = np.roll(logs, int(np.sum(self.lags < 0)))
         return _readable(logs[~np.isnan(logs)])
 
     def __repr__(self) -> str:
         return readings.of_reach(self)
 
 
-def summarise(tables: list[np.ndarray]) -> Reach:
+def summarise(tables: list[np.ndarray], both_ends: bool = False) -> Reach:
     """From `magnitudes.by_lag`'s tables, one for each batch."""
     half = max(table.shape[1] for table in tables) // 2
     margins = [half - table.shape[1] // 2 for table in tables]
@@ -104,6 +109,7 @@ def summarise(tables: list[np.ndarray]) -> Reach:
         decay=decay,
         decay_window=window,
         regime=regime,
+        both_ends=both_ends,
     )
 
 

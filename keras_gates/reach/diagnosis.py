@@ -5,11 +5,12 @@ from typing import Any
 
 import keras
 
+from keras_gates.framework import private
 from keras_gates.hooks.watch import Watch
 from keras_gates.reach import readings
 from keras_gates.reach.curve import Reach
 from keras_gates.reach.dynamics import Dynamics, dynamics_of
-from keras_gates.reach.examples import batches, groups, take
+from keras_gates.reach.examples import batches, groups, length_of, take
 from keras_gates.reach.gradient import measure_reach
 from keras_gates.reach.view import in_widest_precision, undisturbed
 
@@ -32,13 +33,13 @@ def diagnose(model: keras.Layer, x: Any, y: Any = None, **options: Any) -> Diagn
     """Measure reach as `measure_reach` does, and look inside each layer on the first examples."""
     reach = measure_reach(model, x, y, **options)
     inputs, _ = next(groups(x, None))
-    length = max(array.shape[1] for array in keras.tree.flatten(inputs) if array.ndim > 1)
-    count = max(1, min(_MOST_EXAMPLES, _MOST_STEPS // length))
+    count = max(1, min(_MOST_EXAMPLES, _MOST_STEPS // length_of(inputs)))
     batch = next(batches(model, take(inputs, slice(count))))
 
     def look_inside(dtype: str) -> dict[str, Dynamics]:
-        with undisturbed(model), Watch(model, lambda _: None).active() as watch:
-            model(batch.tensors(dtype)[0], training=False)
-        return {name: dynamics_of(sighting) for name, sighting in watch.by_name().items()}
+        with private.computing_in(model, dtype):
+            with undisturbed(model), Watch(model, lambda _: None).active() as watch:
+                model(batch.tensors(dtype)[0], training=False)
+            return {name: dynamics_of(sighting) for name, sighting in watch.by_name().items()}
 
-    return Diagnosis(reach, in_widest_precision(model, look_inside))
+    return Diagnosis(reach, in_widest_precision(look_inside))

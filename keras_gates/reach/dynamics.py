@@ -159,9 +159,8 @@ def _inside(cell: Any, scan: Scan, states: list[Tensor], memory: str) -> dict[st
     assert equations is not None
     recurrence = Recurrence.of(cell, equations, None, None, training=False)
     old = [tf.concat([a[:, None], b[:, :-1]], 1) for a, b in zip(scan.states, states, strict=True)]
-    inputs, recurrent = map(
-        recurrence.split, (recurrence.project(scan.x), recurrence.recur(old[0]))
-    )
+    x, *old = (tf.reshape(tensor, (-1, tensor.shape[-1])) for tensor in (scan.x, *old))
+    inputs, recurrent = map(recurrence.split, (recurrence.project(x), recurrence.recur(old[0])))
     inputs, old = [list(map(tf.identity, group)) for group in (inputs, old)]
     new = recurrence.update(inputs, recurrent, old)
     found = activations(dict(zip(equations.gates, inputs, strict=True)))
@@ -173,7 +172,7 @@ def _inside(cell: Any, scan: Scan, states: list[Tensor], memory: str) -> dict[st
     direct = tf.gradients(new[equations.states.index(memory)], old)
     if direct := [slope for slope in direct if slope is not None]:
         result["forget"] = norm(tf.stack(direct, axis=-1))
-    return result
+    return tree.map_structure(lambda rows: tf.reshape(rows, states[0].shape), result)
 
 
 def _log10_product(log_forget: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from keras import tree
 from keras_gates.layers.whole_model import recurrent_layers
 
 DATASET_EXAMPLES = 256  # a data set may be endless
+DATASETS = (tf.data.Dataset, keras.utils.PyDataset)
 _STEPS_PER_BATCH = 32_768
 
 
@@ -31,7 +32,7 @@ class Batch:
         def convert(array: np.ndarray | None) -> tf.Tensor | None:
             if array is None:
                 return None
-            return tf.constant(array.astype(dtype) if array.dtype.kind == "f" else array)
+            return tf.constant(array.astype(dtype) if "float" in array.dtype.name else array)
 
         return tree.map_structure(convert, (self.x, self.y, self.position))
 
@@ -42,15 +43,15 @@ def take(data: Any, index: Any) -> Any:
 
 def groups(x: Any, y: Any) -> Iterator[tuple[Any, Any]]:
     """Arrays of examples: `x` itself, or a data set's batches. `y=True` takes the data set's."""
-    if not isinstance(x, tf.data.Dataset):
+    if not isinstance(x, DATASETS):
         if y is True:
-            raise ValueError("`y=True` takes the targets of a `tf.data.Dataset`. Pass an array.")
+            raise ValueError("`y=True` takes the targets of a data set. Pass an array.")
         yield _checked(x, y)
         return
     if y is not None and y is not True:
-        raise ValueError("With a `tf.data.Dataset`, pass `y=True` to use the targets in it.")
+        raise ValueError("With a data set, pass `y=True` to use the targets in it.")
     left = DATASET_EXAMPLES
-    for element in x:
+    for element in x if isinstance(x, tf.data.Dataset) else map(x.__getitem__, range(len(x))):
         inputs, targets, _ = keras.utils.unpack_x_y_sample_weight(element)
         if y and targets is None:
             raise ValueError("The data set has no targets: its elements must be (x, y) batches.")
@@ -63,9 +64,9 @@ def groups(x: Any, y: Any) -> Iterator[tuple[Any, Any]]:
 def batches(model: keras.Layer, x: Any, y: Any = None, position: Any = None) -> Iterator[Batch]:
     stateful = [layer for layer in recurrent_layers(model).values() if layer.states is not None]
     for inputs, targets in groups(x, y):
-        arrays = tree.flatten(inputs)
-        total, length = len(arrays[0]), max(a.shape[1] for a in arrays if a.ndim > 1)
-        size = math.ceil(total / math.ceil(total * length / _STEPS_PER_BATCH))
+        inputs = _as_declared(model, inputs, exact_rank=isinstance(x, DATASETS))
+        total = len(tree.flatten(inputs)[0])
+        size = math.ceil(total / math.ceil(total * length_of(inputs) / _STEPS_PER_BATCH))
         if stateful:
             size = tree.flatten(stateful[0].states)[0].shape[0]
         positions = None if position is None else _positions(position, total)
@@ -73,6 +74,30 @@ def batches(model: keras.Layer, x: Any, y: Any = None, position: Any = None) -> 
             count = min(size, total - start)
             rows = start + np.arange(size) % count
             yield Batch(take(inputs, rows), take(targets, rows), take(positions, rows), count)
+
+
+def length_of(x: Any) -> int:
+    """The longest input's steps. Strings, whose tokens are yet to come, count as 100."""
+    arrays = tree.flatten(x)
+    return max(100 if a.dtype.kind in "OSU" else (*a.shape, 0)[1] for a in arrays if a.ndim)
+
+
+def _as_declared(model: keras.Layer, x: Any, exact_rank: bool) -> Any:
+    """The input in the model's own dtypes, to be rounded and masked as in `predict`."""
+    arrays, declared = tree.flatten(x), list(getattr(model, "inputs", None) or [])
+    if isinstance(x, dict) and set(x) == {tensor.name for tensor in declared}:
+        declared.sort(key=lambda tensor: tensor.name)
+    if len(declared) != len(arrays):
+        floats = model.variable_dtype
+        return tree.map_structure(lambda a: a.astype(floats) if a.dtype.kind == "f" else a, x)
+    if exact_rank and any(a.ndim < len(t.shape) for a, t in zip(arrays, declared, strict=True)):
+        raise ValueError(
+            f"The data set's elements have shapes {[a.shape for a in arrays]}, and the model takes "
+            f"{[t.shape for t in declared]}. Batch the data set first."
+        )
+    pairs = zip(arrays, declared, strict=True)
+    cast = [a if tensor.dtype == "string" else a.astype(tensor.dtype) for a, tensor in pairs]
+    return tree.pack_sequence_as(x, cast)
 
 
 def _positions(position: Any, total: int) -> np.ndarray:
@@ -97,11 +122,9 @@ def _checked(x: Any, y: Any) -> tuple[Any, Any]:
     x, y = _as_arrays(x), _as_arrays(y)
     shapes = [array.shape for array in tree.flatten((x, y)) if array is not None]
     counts = {shape[0] if shape else 0 for shape in shapes}
-    has_time = any(a is not None and a.ndim > 1 and a.shape[1] for a in tree.flatten(x))
-    if len(counts) != 1 or 0 in counts or not has_time:
+    if len(counts) != 1 or 0 in counts or not length_of(x):
         raise ValueError(
             "Expected a batch of sequences, (examples, time, ...), with the same number of "
             f"examples in every array, at least one. Received shapes {shapes}."
-            " Batch a data set first."
         )
     return x, y

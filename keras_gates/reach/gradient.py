@@ -15,9 +15,11 @@ from keras_gates.framework import private
 from keras_gates.framework.private import Tensor
 from keras_gates.hooks.tape import GradientTape
 from keras_gates.reach import magnitudes
+from keras_gates.reach.anchors import anchor
 from keras_gates.reach.curve import Reach, summarise
 from keras_gates.reach.examples import Batch, batches
 from keras_gates.reach.view import (
+    NotANumber,
     View,
     compiled_if_slow,
     example_losses,
@@ -49,7 +51,7 @@ def measure_reach(
     It works on any Keras model, and leaves the model as it was.
 
     Args:
-        x: the model's input, as arrays or as a batched `tf.data.Dataset`, of which the first 256
+        x: the model's input, as arrays or as a batched data set, of which the first 256
             examples are taken.
         y: targets. With them the compiled loss at t is differentiated; without, the output (or its
             logits) along a random direction. `True` takes a data set's own targets.
@@ -64,42 +66,51 @@ def measure_reach(
     """
     require_built(model)
     question = _Question(model, source, output, aligned, seed)
-    return in_widest_precision(model, lambda dtype: _measure(question, dtype, x, y, position))
+    return in_widest_precision(lambda dtype: _measure(question, dtype, x, y, position))
 
 
 def _measure(question: "_Question", dtype: str, x: Any, y: Any, position: Any) -> Reach:
     model, tables = question.model, collections.defaultdict(list)
     backpropagate = compiled_if_slow(model, question.tracks)
     for batch in batches(model, x, y, position):
-        for key, table in _tables(backpropagate, batch, dtype).items():
+        with private.computing_in(model, dtype):
+            found, folded = _tables(backpropagate, batch, dtype)
+        for key, table in found.items():
             tables[key].append(table[: batch.count])
     if all(np.isnan(table).all() for table in tables[_INPUT]):
         raise ValueError(
             f"No example has a real step at position {-1 if position is None else position}. "
             "Pass a position inside the sequences, and examples that aren't all padding."
         )
-    reach = summarise(tables.pop(_INPUT))
-    for (layer, part), found in tables.items():
-        reach.states.setdefault(layer, {})[part] = summarise(found)
+    reach = summarise(tables.pop(_INPUT), _INPUT in folded)
+    for (layer, part), own in tables.items():
+        reach.states.setdefault(layer, {})[part] = summarise(own, (layer, part) in folded)
     return reach
 
 
-def _tables(backpropagate: Callable[..., Any], batch: Batch, dtype: str) -> dict[Any, np.ndarray]:
+def _tables(
+    backpropagate: Callable[..., Any], batch: Batch, dtype: str
+) -> tuple[dict[Any, np.ndarray], set[Any]]:
+    """Each track's logarithms by lag, and the tracks whose lags count from both ends."""
     inputs = batch.tensors(dtype)
 
     @functools.cache
     def tracks(scale: float) -> dict[Any, list[np.ndarray]]:
-        found = backpropagate(*inputs, tf.constant(scale, dtype))
+        found, is_nan = backpropagate(*inputs, tf.constant(scale, dtype))
+        if is_nan:
+            raise NotANumber(
+                "The model's output is NaN for some examples, so its gradient says nothing. "
+                "Check the input for NaN, and the weights for a training that diverged."
+            )
         return {key: list(map(np.asarray, track)) for key, track in found.items()}
 
     def norms(scale: float) -> dict[Any, np.ndarray]:
         return {key: np.where(mask, norms, 1) for key, (norms, mask, _) in tracks(scale).items()}
 
     logs = magnitudes.log_norms(norms, dtype)
-    return {
-        key: magnitudes.by_lag(logs[key], mask, anchor, dtype)
-        for key, (_, mask, anchor) in tracks(1.0).items()
-    }
+    plain = tracks(1.0).items()
+    tables = {key: magnitudes.by_lag(logs[key], mask, at, dtype) for key, (_, mask, at) in plain}
+    return tables, {key for key, (_, _, at) in plain if at[0] == magnitudes.BOTH_ENDS}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,8 +121,10 @@ class _Question:
     aligned: bool
     seed: int
 
-    def tracks(self, x: Any, y: Any, position: Tensor | None, scale: Tensor) -> dict[Any, Track]:
-        """One pass there and back, seeded with `scale`."""
+    def tracks(
+        self, x: Any, y: Any, position: Tensor | None, scale: Tensor
+    ) -> tuple[dict[Any, Track], Tensor]:
+        """One pass there and back, seeded with `scale`; and whether any output was NaN."""
         tape = GradientTape(self.model, watch_accessed_variables=False)
         with undisturbed(self.model), tape:
             seen = view(tape.seen, x, position, self.output, tape.watch)
@@ -125,23 +138,23 @@ class _Question:
         )
         names = self._sources(seen, gradients)
         flat = [tf.reshape(gradients[n], (*gradients[n].shape[:2], -1)) for n in names]
-        tracks = {
-            _INPUT: self._track(seen, norm(tf.concat(flat, -1)), seen.sequences[names[0]].mask)
-        }
-        for layer, sighting in tape.seen.by_name().items():
-            norms, mask = sighting.norms_or_zeros(), sighting.scan.mask
-            if norms.shape[0] == seen.valid.shape[0]:  # not a layer that runs over something else
+        mask, valid = seen.sequences[names[0]].mask, seen.valid[:, None]
+        if position is not None and self.aligned and seen.output.shape[1] != mask.shape[1]:
+            raise ValueError(
+                f"The output has {seen.output.shape[1]} steps and the input {mask.shape[1]}, so "
+                "`position` names no step of the input. Cut the input short at that step, or pass "
+                "`aligned=False` to count lags from its end."
+            )
+        lag_zero = functools.partial(anchor, seen, self.aligned, sightings=tape.seen.sightings)
+        tracks = {_INPUT: (norm(tf.concat(flat, -1)), mask & valid, lag_zero(mask.shape[1]))}
+        for layer, own in tape.seen.by_name().items():
+            norms, mask = own.norms_or_zeros(), own.scan.mask
+            if norms.shape[0] == valid.shape[0]:  # not a layer that runs over something else
                 mask = tf.ones(norms.shape[:2], tf.bool) if mask is None else mask
-                for index, part in enumerate(sighting.parts):
-                    tracks[layer, part] = self._track(seen, norms[..., index], mask)
-        return tracks
-
-    def _track(self, seen: View, norms: Tensor, mask: Tensor) -> Track:
-        shares_time = (
-            self.aligned and seen.time is not None and seen.output.shape[1] == mask.shape[1]
-        )
-        anchor = seen.time if shares_time else tf.fill(seen.valid.shape, -1)
-        return norms, mask & seen.valid[:, None], anchor
+                for index, part in enumerate(own.parts):
+                    at = lag_zero(mask.shape[1], own=own)
+                    tracks[layer, part] = norms[..., index], mask & valid, at
+        return tracks, tf.reduce_any(tf.math.is_nan(scores) & seen.valid)
 
     def _sources(self, seen: View, gradients: dict[str, Tensor]) -> list[str]:
         names = [name for name in seen.sequences if gradients[name] is not None]

@@ -14,6 +14,9 @@ Key = TypeVar("Key", bound=Hashable)
 # Stand-ins for logarithms that can't be read. They rank correctly among those that can.
 ZERO, TOO_SMALL, TOO_LARGE = -1e15, -1e9, 1e9
 
+# Anchors other than a step: the last real step, the first, or whichever of them is nearer.
+LAST, FIRST, BOTH_ENDS = -1, -2, -3
+
 _BOOST_EXPONENT = {"float64": 900, "float32": 90}
 
 
@@ -44,11 +47,14 @@ def log_norms(
 def by_lag(logs: np.ndarray, mask: np.ndarray, anchor: np.ndarray, dtype: str) -> np.ndarray:
     """From (examples, time) to (examples, 2·time − 1), with lag 0 in the middle.
 
-    Lags count real steps back from `anchor`, or from the last real step where that is negative.
+    Lags count real steps back from `anchor`. From both ends, the earlier half is −1, −2 and so on.
     Lags that an example doesn't have are NaN.
     """
     length, counts = mask.shape[1], np.cumsum(mask, axis=1)
-    lags = np.take_along_axis(counts, anchor[:, None], axis=1) - counts
+    anchor = anchor[:, None]
+    lags = np.take_along_axis(counts, np.maximum(anchor, LAST), axis=1) - counts
+    lags = np.where(anchor == FIRST, 1 - counts, lags)
+    lags = np.where((anchor == BOTH_ENDS) & (counts <= lags), -counts, lags)
     table = np.full((len(mask), 2 * length - 1), np.nan)
     table[np.nonzero(mask)[0], lags[mask] + length - 1] = logs[mask]
     for side in (table[:, length - 1 :], table[:, length - 1 :: -1]):

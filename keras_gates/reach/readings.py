@@ -47,7 +47,8 @@ def _finding(reach: "Reach") -> str:
             f"{reach.regime.capitalize()}: the gradient carries at least {_count(reach.steps)}, "
             f"in a window of {_window(reach):,}. Longer sequences would find its end." + rate
         )
-    return f"Vanishing: 99% of the gradient lies within {_count(reach.steps)}." + rate
+    ends = " of either end" * reach.both_ends
+    return f"Vanishing: 99% of the gradient lies within {_count(reach.steps)}{ends}." + rate
 
 
 def _remedy(reach: "Reach", layers: "list[Dynamics]") -> str:

@@ -54,14 +54,12 @@ def undisturbed(model: keras.Layer) -> Iterator[None]:
         yield
 
 
-def in_widest_precision(model: keras.Layer, measure: Callable[[str], Result]) -> Result:
-    """Call `measure` while the model computes in float64, or in float32 if a layer insists."""
+def in_widest_precision(measure: Callable[[str], Result]) -> Result:
+    """Measure in float64, or in float32 if a layer insists."""
     try:
-        with private.computing_in(model, "float64"):
-            return measure("float64")
+        return measure("float64")
     except (TypeError, tf.errors.InvalidArgumentError):
-        with private.computing_in(model, "float32"):
-            return measure("float32")
+        return measure("float32")
 
 
 def compiled_if_slow(model: keras.Layer, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -71,6 +69,10 @@ def compiled_if_slow(model: keras.Layer, function: Callable[..., Any]) -> Callab
         if getattr(layer, "engine", None) == "portable" or not all(map(equations_of, cells)):
             return tf.function(function, autograph=False)
     return function
+
+
+class NotANumber(ValueError):
+    """The model's output is NaN, so there is nothing to measure."""
 
 
 def require_built(model: keras.Layer) -> None:
@@ -181,11 +183,23 @@ def example_losses(model: keras.Layer, seen: View, y: Any, output: int | str | N
         )
     loss = keras.losses.get(loss)
     function = loss.call if isinstance(loss, keras.Loss) else loss  # `call` neither casts nor sums
-    losses = function(tf.cast(pick(model, y, output), seen.output.dtype), seen.output)
-    if seen.time is not None and losses.shape[:2] != seen.output.shape[:2]:
+    targets = tf.cast(pick(model, y, output), seen.output.dtype)
+    if seen.output.shape == (*targets.shape, 1):  # as `fit` allows
+        targets = targets[..., None]
+    if targets.shape not in (
+        seen.output.shape,
+        seen.output.shape[:-1],
+        (*seen.output.shape[:-1], 1),
+    ):
         raise ValueError(
-            f"The model's loss has shape {tuple(losses.shape)}, so it can't be taken at one step "
-            f"of an output of shape {tuple(seen.output.shape)}. Measure without `y`."
+            f"Targets of shape {tuple(targets.shape)} don't fit "
+            f"outputs of shape {tuple(seen.output.shape)}."
+        )
+    losses, axes = function(targets, seen.output), 1 + (seen.time is not None)
+    if losses.shape[:axes] != seen.output.shape[:axes]:
+        raise ValueError(
+            f"For an output of shape {tuple(seen.output.shape)} the model's loss has shape "
+            f"{tuple(losses.shape)}. Compile it with a loss for each example and position."
         )
     losses = seen.at_position(losses)
     return tf.reduce_mean(tf.reshape(losses, (losses.shape[0], -1)), axis=1)

@@ -6,6 +6,7 @@ from typing import Any
 
 from keras_gates.models.build import build_model, units_for
 from keras_gates.models.names import parse
+from keras_gates.plots.style import line
 from keras_gates.study.results import Result
 from keras_gates.study.settings import Settings
 from keras_gates.study.training import train_run
@@ -35,9 +36,9 @@ def runs(
     """Seed by seed, so that an interrupted comparison has all of its models."""
     names = checked_names(task, models, settings)
     for seed in seeds:
-        for name in names:
+        for index, name in enumerate(names):
             report = functools.partial(progress, name, seed) if progress else None
-            yield train_run(task, name, settings, seed, store, report)
+            yield train_run(task, name, settings, seed, store, line(index)["color"], report)
 
 
 def compare(

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_gates.layers.whole_model import truncate_bptt
+from keras_gates.layers.whole_model import recurrent_layers, truncate_bptt
 from keras_gates.models.build import build_model, units_for
 from keras_gates.study.settings import Settings
 from keras_gates.tasks.scores import HIGHER_IS_BETTER, Scores
@@ -92,6 +92,9 @@ class Fitting(keras.callbacks.Callback):
         return batches.with_options(options)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if not self.step:
+            layers = recurrent_layers(self.model).values()
+            self.engine = max(layer.last_engine.name for layer in layers)  # "portable" if any is
         self.step += 1
         self.diverged = not math.isfinite(logs["loss"])
         self._on_step(self.step, logs["loss"])

@@ -28,6 +28,7 @@ class Predictor:
     model: keras.Model
     codec: Codec
     architecture: str
+    reading: dict[str, str] = dataclasses.field(default_factory=dict)  # flags, as in `Task`
 
     def predict(self, inputs: Any, params: dict[str, Any] | None = None) -> list[Any]:
         """One answer for each input; docs/tasks.md lists both by kind of task.
@@ -53,8 +54,10 @@ class Predictor:
         return scores.gathered(lambda x: encoder.predict_on_batch(x[0] if bridged else x), examples)
 
     def _records(self, inputs: Any) -> Any:
-        if hasattr(inputs, "iloc") and inputs.ndim == 2 and self.codec.kind != "series":
-            inputs = inputs.iloc[:, 0] if inputs.shape[1] == 1 else inputs.to_numpy()
+        if self.codec.kind != "series" and (isinstance(inputs, dict) or hasattr(inputs, "columns")):
+            if len(columns := list(inputs)) != 1:
+                raise ValueError(f"Pass the one column of inputs. Received the columns {columns}.")
+            inputs = inputs[columns[0]]
         inputs = [inputs] if isinstance(inputs, str) else inputs
         if not len(inputs):
             raise ValueError("There is nothing to predict from: the input is empty.")
@@ -62,7 +65,8 @@ class Predictor:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the file whole or not at all."""
-        saved = {"format": _FORMAT, "architecture": self.architecture, **self.codec.to_json()}
+        saved = {"format": _FORMAT, "architecture": self.architecture, "reading": self.reading}
+        saved |= self.codec.to_json()
         with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
             draft = Path(folder) / "model.keras"
             self.model.save(draft)
@@ -82,7 +86,9 @@ class Predictor:
         needed = parse(saved["architecture"]).cell
         if needed not in KINDS and cell is None:
             raise ValueError(f"{path} holds the cell {needed}. To import it, pass --cell {needed}.")
-        return cls(load_model(path, cell), Codec.from_json(saved), saved["architecture"])
+        return cls(
+            load_model(path, cell), Codec.from_json(saved), saved["architecture"], saved["reading"]
+        )
 
 
 def description(path: str | os.PathLike[str]) -> dict[str, Any] | None:

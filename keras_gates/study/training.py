@@ -7,15 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from keras_gates.layers.whole_model import recurrent_layers
 from keras_gates.models.build import SOURCE, parameter_count
 from keras_gates.models.names import KINDS, parse
 from keras_gates.study import predictor
 from keras_gates.study.fitting import Fitting
+from keras_gates.study.interrupts import deferring_interrupts
 from keras_gates.study.predictor import Predictor
 from keras_gates.study.results import Result
 from keras_gates.study.settings import Settings
-from keras_gates.tasks.kinds.base import Codec
+from keras_gates.tasks.kinds.base import Codec, Sampling
 from keras_gates.tasks.scores import Scores
 from keras_gates.tasks.task import Task
 from keras_gates.tracking.model import write_model
@@ -33,12 +33,21 @@ def reach_options(codec: Codec) -> dict[str, Any]:
 
 
 def train_run(
-    task: Task, name: str, settings: Settings, seed: int, store: Store, progress: Progress | None
+    task: Task,
+    name: str,
+    settings: Settings,
+    seed: int,
+    store: Store,
+    colour: str,
+    progress: Progress | None,
 ) -> Result:
     """The run ends as FINISHED, as FAILED if it diverges or raises, or as KILLED on Ctrl-C."""
     fitting = Fitting(task, name, settings, seed)
-    log, status = RunLog.new(store, f"{name} (seed {seed})" if seed else name), "FAILED"
+    log, status = None, "FAILED"
     try:
+        with deferring_interrupts():
+            title = f"{name} (seed {seed})" if seed else name
+            log = RunLog.new(store, title, {"mlflow.runColor": colour})
         log.params(
             {"task": task.name, "dataset": task.dataset, "length": task.codec.length}
             | {"model": name, "seed": seed, **fitting.settings}
@@ -52,7 +61,9 @@ def train_run(
         status = "KILLED"
         raise
     finally:
-        log.close(status)
+        if log:
+            with deferring_interrupts():
+                log.close(status)
 
 
 def _train(fitting: Fitting, name: str, log: RunLog, progress: Progress | None) -> Result:
@@ -75,14 +86,13 @@ def _train(fitting: Fitting, name: str, log: RunLog, progress: Progress | None) 
 
     started = time.perf_counter()
     fitting.run([recorder], on_step, on_validation)
-    engines = {layer.last_engine.name for layer in recurrent_layers(model).values()}
     facts: dict[str, Any] = {
         "model": name,
         "seed": fitting.seed,
         "run_id": log.run_id,
         "units": fitting.settings["units"],
         "parameters": parameter_count(model),
-        "engine": "fused" if engines == {"fused"} else "portable",
+        "engine": fitting.engine,
         "steps": fitting.step,
         "seconds": time.perf_counter() - started,
     }
@@ -91,15 +101,15 @@ def _train(fitting: Fitting, name: str, log: RunLog, progress: Progress | None) 
 
     metrics = fitting.evaluate("test")
     summary = {f"test/{key}": value for key, value in metrics.items()}
-    summary |= {f"baseline/{key}": value for key, value in task.baseline.items()}
-    log.metrics(
-        summary | {"best_step": fitting.best_step, "seconds": facts["seconds"]}, fitting.step
-    )
+    summary |= {f"test_baseline/{key}": value for key, value in task.baseline.items()}
+    log.metrics(summary | {"best_step": fitting.best_step, "seconds": facts["seconds"]})
     recorder.finish()
-    trained = Predictor(model, codec, name)
+    trained = Predictor(model, codec, name, task.reading)
     with log.artifacts() as folder:
-        write_model(folder / "model", trained.save, predictor.__name__, _own_code(name))
-    reach = recorder.reach_history[fitting.step]
+        write_model(
+            folder / "model", trained.save, predictor.__name__, vars(Sampling()), _own_code(name)
+        )
+    reach = recorder.diagnosis.reach if recorder.diagnosis else None
     context = recorder.context.steps if recorder.context else None
     return Result(
         status="finished", metrics=metrics, context=context, reach=reach, predictor=trained, **facts

@@ -10,8 +10,9 @@ import numpy as np
 import tensorflow_datasets as tfds
 
 from keras_gates.tasks import files, storage
+from keras_gates.tasks.files.splits import files_under
 from keras_gates.tasks.kinds.synthetic import Synthetic
-from keras_gates.tasks.preparing import in_order, prepare
+from keras_gates.tasks.preparing import in_order, prepare, quietly
 
 _HELD_OUT = 1000
 _TRAINING_STEPS = 20_000_000  # summed over examples; long sequences get fewer of them
@@ -71,6 +72,7 @@ class KerasGatesSynthetic(tfds.core.GeneratorBasedBuilder):
             yield index, {"x": x[index], "y": y[index]}
 
 
+@quietly()
 def load_synthetic(task: Synthetic) -> tuple[dict[str, Any], str]:
     """Each split's arrays, and the data set's full name."""
     prepare(builder := KerasGatesSynthetic(task=task))
@@ -88,13 +90,11 @@ class KerasGatesFiles(tfds.core.GeneratorBasedBuilder):
 
     def __init__(self, *, paths: Sequence[Path], options: files.ReadOptions, **kwargs: Any) -> None:
         self.paths, self.options = paths, options
-        found = [
-            f for path in paths for f in (sorted(path.rglob("*")) if path.is_dir() else [path])
-        ]
+        found = [f for path in paths for f in (files_under(path) if path.is_dir() else [path])]
         found = [path for path in found if path.is_file()]
         readers = [*sorted(Path(files.__file__).parent.glob("*.py")), Path(storage.__file__)]
         # Names count too: they say which split a file is, and a clip's label.
-        names = [str(path.resolve()) for path in [*paths, *found]]
+        names = [str(path.absolute()) for path in [*paths, *found]]
         name = _fingerprint(names, dataclasses.asdict(options), sources=found + readers)
         super().__init__(config=tfds.core.BuilderConfig(name=name), **kwargs)
 
@@ -118,6 +118,7 @@ class KerasGatesFiles(tfds.core.GeneratorBasedBuilder):
         yield from enumerate(storage.to_examples(records))
 
 
+@quietly()
 def load_files(paths: Sequence[Path], options: files.ReadOptions) -> tuple[files.Corpus, str]:
     """The files' records, and the data set's full name."""
     prepare(KerasGatesFiles(paths=paths, options=options))

@@ -2,13 +2,14 @@
 
 import collections
 import dataclasses
+import hashlib
 import itertools
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from keras_gates.tasks.files import Labelled, Pairs, Series, Tagged, Text
+from keras_gates.tasks.files import Clips, Labelled, Pairs, Series, Tagged, Text
 
 _MOST_HELD_OUT = 5000  # records in a part; more would only take from the training part
 
@@ -51,7 +52,8 @@ def _identities(records: Any) -> list[Hashable]:
         return list(
             map(tuple, records.sentences if isinstance(records, Tagged) else records.sources)
         )
-    return list(range(len(records)))
+    arrays = records.waves if isinstance(records, Clips) else records.pixels
+    return [hashlib.sha256(array.tobytes()).digest() for array in arrays]
 
 
 def _dealt(identities: list[Hashable], labels: list[str] | None, held: int) -> np.ndarray:
@@ -68,6 +70,10 @@ def _dealt(identities: list[Hashable], labels: list[str] | None, held: int) -> n
     for part in range(1, held + 1):
         for group in order[part * period // (held + 1) :: period]:
             parts[members[group]] = part
+    if labels:  # a class too small to share stays where it can be learned
+        trained = {label for label, part in zip(labels, parts, strict=True) if not part}
+        for group in members:
+            parts[group] *= all(labels[index] in trained for index in group)
     return parts
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,18 @@ from tensorflow_datasets.core.utils import tqdm_utils
 from keras_gates.framework.patching import overridden
 
 _CONNECT_SECONDS = 3
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """TFDS warns of every configuration that isn't in its catalog, and of its own deprecations."""
+    logger = logging.getLogger("absl")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def prepare(builder: tfds.core.DatasetBuilder, originals: Path | None = None) -> None:

@@ -29,6 +29,14 @@ from keras_gates.tasks.vocabulary import words
 
 Source = str | os.PathLike[str]
 
+_FLAGS = {
+    "synthetic": set(),
+    "catalog": {"input", "target", "from_folder", "generate"},
+    "files": {"generate", *vars(files.ReadOptions())},
+}
+# These say what a file means, and so hold for the files that a model later predicts on.
+_LASTING_FLAGS = ("target", "text_column", "time_column", "decimal", "date_order")
+
 _CODECS: dict[type, Any] = {
     files.Text: LanguageModel,
     files.Tagged: Tagger,
@@ -46,6 +54,7 @@ class Task:
     Attributes:
         dataset: the full name of the TensorFlow Datasets set behind it.
         notes: what the user should know about how the data was read.
+        reading: the flags by which further files of this kind are to be read.
     """
 
     name: str
@@ -54,6 +63,7 @@ class Task:
     records: dict[str, Any] = dataclasses.field(repr=False)
     examples: dict[str, Examples] = dataclasses.field(repr=False)
     notes: list[str]
+    reading: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def baseline(self) -> Scores:
@@ -87,9 +97,16 @@ def load_task(
     options, name = files.ReadOptions(**read_options), str(sources[0])
     if length is not None and not 1 <= length <= LONGEST:
         raise ValueError(f"The length must be from 1 to {LONGEST:,}. Received {length:,}.")
-    if is_name(sources) and name.lower() in SYNTHETIC:
+    origin = (
+        "files" if not is_name(sources) else "synthetic" if name.lower() in SYNTHETIC else "catalog"
+    )
+    given = {"input": input, "from_folder": from_folder, "generate": generate, **read_options}
+    given = {flag: value for flag, value in given.items() if value}
+    if unused := sorted(set(given) - _FLAGS[origin]):
+        raise ValueError(f"--{unused[0].replace('_', '-')} doesn't apply to {name}. Leave it out.")
+    if origin == "synthetic":
         return _synthetic(name.lower(), length or SYNTHETIC_LENGTH)
-    if is_name(sources):
+    if origin == "catalog":
         from keras_gates.tasks.catalog import load_catalog
 
         folder = Path(from_folder).resolve() if from_folder else None
@@ -102,7 +119,11 @@ def load_task(
         splits, notes, name = corpus.splits, list(corpus.notes), Path(name).resolve().name
     records = three_parts(splits, notes)
     codec = _fit(records["train"], name, length, generate)
-    return _task(name, dataset, codec, records, notes + _cautions(codec, records))
+    notes += _cautions(codec, records) + _unseen_labels(records)
+    reading = {
+        flag: str(given[flag]) for flag in _LASTING_FLAGS if flag in given and origin == "files"
+    }
+    return dataclasses.replace(_task(name, dataset, codec, records, notes), reading=reading)
 
 
 def is_name(sources: Sequence[Source]) -> bool:
@@ -158,3 +179,23 @@ def _cautions(codec: Codec, records: dict[str, Any]) -> list[str]:
             f"{cut:,} text(s) are cut to their first {codec.length:,} {unit} (--length)."
         ] * bool(cut)
     return []
+
+
+def _unseen_labels(records: dict[str, Any]) -> list[str]:
+    def labels(part: Any) -> list[str]:
+        return getattr(part, "labels", None) or [
+            t for row in getattr(part, "tags", []) for t in row
+        ]
+
+    known, notes = set(labels(records["train"])), []
+    for part in ("validation", "test"):
+        if unseen := [label for label in labels(records[part]) if label not in known]:
+            found = (
+                f"{len(unseen):,} {part} label(s), such as {unseen[0]!r}, never occur in training"
+            )
+            if len(unseen) == len(labels(records[part])):
+                raise ValueError(
+                    f"All {found}, where they are like {min(known)!r}. Spell them alike."
+                )
+            notes.append(f"{found}, and count as wrong.")
+    return notes

@@ -3,15 +3,17 @@
 import collections
 import dataclasses
 import functools
-import re
 from collections.abc import Iterable
 
 import numpy as np
+import regex
 
 PADDING, UNKNOWN, FIRST = 0, 1, 2
 WORD_FEATURES = 5
 _MOST_TOKENS = 100_000
-_WORD = re.compile(r"\w+|[^\w\s]")
+# In scripts that are written without spaces, each character is a word.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_WORD = regex.compile(rf"[^\W{_UNSPACED}]+|\S\p{{M}}*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +58,7 @@ def _features(word: str) -> tuple[str, ...]:
     kinds = (
         "A" if c.isupper() else "a" if c.isalpha() else "0" if c.isdigit() else c for c in word
     )
-    outline = re.sub(r"(.)\1+", r"\1", "".join(kinds))[:4]
+    outline = regex.sub(r"(.)\1+", r"\1", "".join(kinds))[:4]
     return f"={lower}", f"<{lower[:3]}", f"[{lower[:5]}", f">{lower[-3:]}", f"#{outline}"
 
 

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import mlflow
-import tensorflow as tf
 from keras import tree
 from mlflow.utils.autologging_utils import autologging_is_disabled
 
-from keras_gates.reach.examples import DATASET_EXAMPLES, groups, take
+from keras_gates.reach.examples import DATASET_EXAMPLES, DATASETS, groups, take
 from keras_gates.tracking import store
 from keras_gates.tracking.recorder import Recorder
 from keras_gates.tracking.run_log import RunLog, key_part
@@ -43,7 +42,7 @@ class MlflowCallback(Recorder):
         **reach_options: Any,
     ) -> None:
         first = next(groups(x, y))  # wrong arguments fail here, and not after the training
-        if not isinstance(x, tf.data.Dataset):
+        if not isinstance(x, DATASETS):
             x, y = take(first, slice(DATASET_EXAMPLES))
             y = y if len(tree.flatten(x)[0]) > 1 else None
         super().__init__(x, y, every=every, tokens=tokens, **reach_options)
@@ -59,7 +58,8 @@ class MlflowCallback(Recorder):
             uri = mlflow.get_tracking_uri()
             self.log = RunLog(store.connect(uri), uri, active.info.run_id)
         else:
-            uri = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else store.default_uri()
+            chosen = mlflow.is_tracking_uri_set() or os.environ.get("MLFLOW_EXPERIMENT_ID")
+            uri = mlflow.get_tracking_uri() if chosen else store.default_uri()
             self.log = RunLog.new(
                 store.Store(_experiment(uri), uri), self.run_name or self.model.name
             )
@@ -82,6 +82,7 @@ class MlflowCallback(Recorder):
             )
 
     def on_train_end(self, logs: Any = None) -> None:
+        super().on_train_end(logs)
         self.finish()
         self._unfinished.detach()
         self.log.close("FINISHED" if self._own_run else None)

@@ -15,8 +15,8 @@ _FLOW_POINTS = 100  # of the curves against training step
 _LAST_SHARE = 0.05  # of the recorded steps, averaged into the final curve against time step
 
 
-def log_reach_scalars(log: RunLog, reach: Reach, step: int) -> None:
-    log.metrics({"reach/steps": reach.steps, "reach/decay": reach.decay}, step)
+def log_reach_scalars(log: RunLog, reach: Reach | None, step: int) -> None:
+    log.metrics({f"reach/{name}": getattr(reach, name, None) for name in ("steps", "decay")}, step)
 
 
 def log_reach_curve(log: RunLog, reach: Reach, prefix: str = "reach") -> None:
@@ -24,7 +24,7 @@ def log_reach_curve(log: RunLog, reach: Reach, prefix: str = "reach") -> None:
     log.curve(f"{prefix}/log10_norm", reach.lags, reach.log10_norm)
 
 
-def log_diagnosis(log: RunLog, diagnosis: Diagnosis, step: int) -> None:
+def log_diagnosis(log: RunLog, diagnosis: Diagnosis) -> None:
     reach = diagnosis.reach
     log_reach_curve(log, reach)
     log.tags({"regime": reach.regime, "censored": reach.censored})
@@ -34,9 +34,7 @@ def log_diagnosis(log: RunLog, diagnosis: Diagnosis, step: int) -> None:
         values |= {f"saturated/{gate}": share for gate, share in layer.saturated.items()}
         if layer.time_scales is not None:
             values["median_time_scale"] = float(np.median(layer.time_scales))
-        log.metrics(
-            {f"why/{key_part(name)}/{k}": v for k, v in values.items() if v is not None}, step
-        )
+        log.metrics({f"why/{key_part(name)}/{k}": v for k, v in values.items() if v is not None})
 
 
 def log_flow(log: RunLog, flow: GradientFlow, since: int) -> None:

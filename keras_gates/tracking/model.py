@@ -9,17 +9,26 @@ from pathlib import Path
 
 import keras
 import mlflow.pyfunc
-from mlflow.models import Model
+from mlflow.models import Model, ModelSignature
+from mlflow.types import ParamSchema, ParamSpec
 
 import keras_gates
 
 
-def write_model(folder: Path, save: Callable[[Path], None], loader: str, code: list[Path]) -> None:
+def write_model(
+    folder: Path,
+    save: Callable[[Path], None],
+    loader: str,
+    params: dict[str, float],
+    code: list[Path],
+) -> None:
     """`mlflow.keras` loads the file that `save` writes; `mlflow.pyfunc` loads it with `loader`.
 
-    This package travels with the model, since an environment can't install it by name.
+    `params` are the options of its `predict`, with their defaults. This package travels with
+    the model, since an environment can't install it by name.
     """
-    model = Model()
+    specs = [ParamSpec(k, "long" if isinstance(v, int) else "double", v) for k, v in params.items()]
+    model = Model(signature=ModelSignature(params=ParamSchema(specs)))
     model.add_flavor("keras", keras_version=keras.__version__, data="data/data")
     with tempfile.TemporaryDirectory() as scratch:
         data, package = Path(scratch) / "data", Path(scratch) / "keras_gates"

@@ -17,7 +17,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
-from keras_gates.tracking.store import FOLDER, database_file
+from keras_gates.tracking.store import local_folder
 
 PATIENCE_SECONDS = 20.0  # how long `close` waits for a store that takes nothing
 _RETRY_SECONDS = 2.0
@@ -25,9 +25,7 @@ _RETRY_SECONDS = 2.0
 
 def _root(uri: str) -> Path:
     """By a hash of the address, which may hold a password."""
-    database = database_file(uri)
-    folder = database.parent if database else FOLDER.resolve()
-    return folder / "unsent" / hashlib.sha256(uri.encode()).hexdigest()[:16]
+    return local_folder(uri) / "unsent" / hashlib.sha256(uri.encode()).hexdigest()[:16]
 
 
 class Outbox:

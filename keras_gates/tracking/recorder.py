@@ -1,5 +1,6 @@
 """The callback that writes flow and reach into a run that it is given."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,9 @@ from keras_gates.plots import figures
 from keras_gates.reach.context import Context, measure_context
 from keras_gates.reach.curve import Reach
 from keras_gates.reach.diagnosis import Diagnosis, diagnose
+from keras_gates.reach.examples import groups, take
 from keras_gates.reach.gradient import measure_reach
+from keras_gates.reach.view import NotANumber
 from keras_gates.tracking import measurements
 from keras_gates.tracking.run_log import RunLog
 
@@ -41,9 +44,21 @@ class Recorder(GradientFlow):
         super().on_train_begin(logs)
         self._first_step, self._recorded, self._clipped = self.steps_done, 0, 0
         reach = self._measure(measure_reach)
-        if not self.steps_done:
+        if reach and not self.steps_done:
             measurements.log_reach_curve(self.log, reach, "reach_before")
         self._note(reach)
+        if reach:
+            self._check_arguments(reach)
+
+    def _check_arguments(self, reach: Reach) -> None:
+        """What `finish` would refuse, before the training and not after it."""
+        if self.tokens is not None and len(self.tokens) < (steps := len(reach.influence())):
+            raise ValueError(
+                f"The first example has {steps} steps, and `tokens` {len(self.tokens)}."
+            )
+        if self.y is not None:
+            x, y = take(next(groups(self.x, self.y)), slice(2))
+            measure_reach(self.model, x, y, output=self.reach_options.get("output"))
 
     def on_record(self, step: int, record: Record) -> None:
         super().on_record(step, record)
@@ -66,13 +81,15 @@ class Recorder(GradientFlow):
     def finish(self) -> None:
         """Measure the model as it now is, and log the curves and figures."""
         self.diagnosis = diagnosis = self._measure(diagnose)
-        self._note(diagnosis.reach)
-        measurements.log_diagnosis(self.log, diagnosis, self.steps_done)
+        self._note(diagnosis and diagnosis.reach)
         measurements.log_flow(self.log, self, self._first_step)
+        if diagnosis is None:
+            return
+        measurements.log_diagnosis(self.log, diagnosis)
         if self.y is not None:
             output = self.reach_options.get("output")
             self.context = context = measure_context(self.model, self.x, self.y, output=output)
-            self.log.metrics({"context/steps": context.steps}, self.steps_done)
+            self.log.metrics({"context/steps": context.steps})
             self.log.curve("context/loss", context.kept, context.loss)
         with self.log.artifacts() as folder:
             measurements.write_artifacts(folder, self, self.reach_history, diagnosis)
@@ -82,8 +99,11 @@ class Recorder(GradientFlow):
                 )
 
     def _measure(self, measure: Callable[..., Any]) -> Any:
-        return measure(self.model, self.x, **self.reach_options)
+        """None once the model has diverged, which is no reason to stop the user's `fit`."""
+        with contextlib.suppress(NotANumber):
+            return measure(self.model, self.x, **self.reach_options)
 
-    def _note(self, reach: Reach) -> None:
-        self.reach_history[self.steps_done] = reach
+    def _note(self, reach: Reach | None) -> None:
+        if reach:
+            self.reach_history[self.steps_done] = reach
         measurements.log_reach_scalars(self.log, reach, self.steps_done)

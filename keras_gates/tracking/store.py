@@ -1,5 +1,6 @@
 """Where runs are kept: `MLFLOW_TRACKING_URI`, or SQLite under the working directory."""
 
+import contextlib
 import os
 import urllib.parse
 from pathlib import Path
@@ -26,6 +27,12 @@ def database_file(uri: str) -> Path | None:
     if not uri.startswith("sqlite:///"):
         return None
     return Path(urllib.parse.unquote(uri.removeprefix("sqlite:///").partition("?")[0])).resolve()
+
+
+def local_folder(uri: str) -> Path:
+    """Where files that belong with this store are kept."""
+    database = database_file(uri)
+    return database.parent if database else FOLDER.resolve()
 
 
 def shown(uri: str) -> str:
@@ -71,6 +78,11 @@ def connect(uri: str) -> "MlflowClient":
     if (database := database_file(uri)) is None:
         return MlflowClient(uri)
     database.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileNotFoundError), database.open("rb") as file:
+        if file.read(6) not in (b"", b"SQLite"):
+            raise ValueError(
+                f"{database} is not a SQLite database. Point MLFLOW_TRACKING_URI elsewhere."
+            )
     with filelock.FileLock(f"{database}.lock"):  # two processes creating its tables would crash
         client = MlflowClient(uri)
         client.search_experiments(max_results=1)

@@ -255,3 +255,22 @@ def test_listings_keep_users_text_as_text(command, workdir):
         json.loads(command("inspect", "t.csv", "--json")[1])["columns"]["[/bold]:smile:"]["mean"]
         == 1.5
     )
+
+
+def test_predict_reads_numbers_as_training_did(command, workdir):
+    rows = "".join(f'"{n % 5 + 1},{n % 7}00"\n' for n in range(300))
+    (workdir / "v.csv").write_text("v\n" + rows)
+    options = [
+        "--kind",
+        "series",
+        "--target",
+        "v",
+        "--decimal",
+        "comma",
+        "--steps",
+        2,
+        "--units",
+        4,
+    ]
+    assert command("train", "v.csv", *options)[0] == 0
+    assert 0 < float(command("predict", "model.keras", "v.csv")[1]) < 12

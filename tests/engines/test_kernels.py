@@ -11,7 +11,7 @@ from support import assert_close, each_cell, normal, outputs_and_gradients, twin
 import keras_gates as kg
 from keras_gates.cells.equations import Recurrence
 from keras_gates.engines.fused import backward, forward, jit, matmul, target
-from keras_gates.engines.fused.program import program_of
+from keras_gates.engines.fused.programs import program_of
 
 HOST = target.host()
 X86 = {

@@ -70,7 +70,7 @@ def test_padding_counts_in_no_mean_and_lengths_may_vary():
 
 
 def test_a_summed_loss_has_no_batch_factor_to_undo():
-    model = halving_model(loss=keras.losses.MeanAbsoluteError(reduction="sum"))
+    model = halving_model(loss=[keras.losses.MeanAbsoluteError(reduction="sum")])
     assert_close(fitted(model).norms["rnn"]["h"], np.array([HALVING] * 3))
 
 

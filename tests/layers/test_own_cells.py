@@ -115,7 +115,6 @@ def test_mistakes_are_named():
 def test_settings_are_saved(tmp_path):
     @keras.saving.register_keras_serializable("tests")
     class Damped(kg.Cell):
-        settings = ("damping",)
         unit_weights = {"offset": "random_normal"}
 
         def __init__(self, units, damping=0.5, **kwargs):
@@ -128,3 +127,53 @@ def test_settings_are_saved(tmp_path):
     model = keras.Sequential([keras.Input((3, 2)), kg.RNN(Damped(3, damping=0.9), engine="fused")])
     model.save(tmp_path / "model.keras")
     assert_close(keras.saving.load_model(tmp_path / "model.keras")(X), model(X), 0)
+
+
+def test_an_argument_that_would_be_lost_is_refused():
+    class Forgetful(kg.Cell):
+        def __init__(self, units, leak=0.5, **kwargs):
+            super().__init__(units, **kwargs)
+
+    with pytest.raises(ValueError, match=r"self\.leak"):
+        Forgetful(3, leak=0.9).get_config()
+
+
+def test_a_constant_is_read_anew_wherever_it_is_kept():
+    constants = {"leak": 0.1}
+    layer = kg.RNN(cell_of(lambda x, r, s, w: ops.tanh(x.a) + constants["leak"] * s.h)(3))
+    before = layer(X)
+    constants["leak"] = 0.9
+    assert_close(layer(X), keras.layers.RNN(layer.cell)(X))
+    assert layer.last_engine.name == "fused" and np.abs(layer(X) - before).max() > 0.01
+
+
+def test_dropout_inside_an_update_acts_in_training_after_inference():
+    activation = keras.Sequential(
+        [keras.layers.Activation("tanh"), keras.layers.Dropout(0.5, seed=0)]
+    )
+    layer = kg.SimpleRNN(50, activation=activation)
+    assert np.all(layer(X) != 0) and layer.last_engine.name == "fused"
+    assert 0.3 < np.mean(layer(X, training=True) == 0) < 0.7
+
+
+def test_a_state_of_truth_values_and_a_scalar_unit_value():
+    kind = cell_of(lambda x, r, s, w: x.a + r.a > w.level, unit_values=lambda self: {"level": 0.1})
+    layer = kg.RNN(kind(7), engine="fused")
+    assert_close(layer(X), keras.layers.RNN(layer.cell)(X), 0)
+    assert set(np.unique(layer(X))) == {0, 1}
+
+
+def test_a_readout_must_declare_its_width():
+    kind = cell_of(lambda x, r, s, w: x.a, readout=lambda self, outputs, inputs: outputs[..., :2])
+    with pytest.raises(ValueError, match="output_size"):
+        kg.RNN(kind(3))(X)
+    (cell := kind(3)).output_size = 2
+    assert kg.RNN(cell)(X).shape == kg.RNN(cell).compute_output_shape(X.shape) == (4, 2)
+
+
+def test_diagnosis_of_a_cell_that_works_across_units():
+    kind = cell_of(
+        lambda x, r, s, w: ops.sigmoid(x.a - ops.mean(x.a, 1, keepdims=True)) * s.h + x.b
+    )
+    model = keras.Sequential([keras.Input((3, 2)), kg.RNN(kind(1), name="own")])
+    assert np.all(kg.diagnose(model, X).layers["own"].gates["a"] == 0.5)

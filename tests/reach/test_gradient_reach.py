@@ -288,3 +288,81 @@ def test_context_finds_a_latch_that_the_gradient_misses():
     model.compile(loss="mse")
     assert kg.measure_reach(model, x).steps < 3
     assert kg.measure_context(model, x, x[:, 0]).steps == 20
+
+
+@pytest.mark.parametrize("sequences", [False, True])
+def test_a_backward_layer_is_measured_from_where_it_finishes(sequences):
+    layer = sum_rnn(0.5, go_backwards=True, return_sequences=sequences, name="rnn")
+    reach = kg.measure_reach(chain(layer), np.ones((1, 50, 1)))
+    for curve in (reach, reach.states["rnn"]["h"]):
+        assert (curve.steps, curve.regime, curve.lags[0], curve.lags[-1]) == (
+            6,
+            "vanishing",
+            -49,
+            0,
+        )
+
+
+def test_a_summary_of_both_directions_is_measured_from_both_ends():
+    model = chain(layers.Masking(), layers.Bidirectional(sum_rnn(0.5, layers, name="rnn"), "sum"))
+    reach = kg.measure_reach(model, np.pad(np.ones((1, 51, 1)), [(0, 0), (0, 9), (0, 0)]))
+    assert reach.both_ends and (reach.steps, reach.regime) == (7, "vanishing")
+    assert "of either end" in str(reach)
+    np.testing.assert_allclose(
+        10 ** reach.influence(), 0.5 ** np.arange(51) + 0.5 ** np.arange(51)[::-1]
+    )
+    assert [reach.states[f"{way}_rnn"]["h"].steps for way in ("forward", "backward")] == [6, 6]
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "int64"])
+def test_input_is_rounded_and_masked_as_predict_would(dtype):
+    padding = -9 if dtype == "int64" else -9.9
+    x = np.array([[1, 2, 3, padding, padding]], dtype)[..., None]
+    assert kg.measure_reach(chain(layers.Masking(padding), sum_rnn(0.5)), x).lags.tolist() == [
+        0,
+        1,
+        2,
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:.*do not support quantization")
+def test_a_quantized_model():
+    model, x = randomise(chain(layers.Dense(4), layers.LSTM(3), layers.Dense(2))), normal(8, 10, 1)
+    expected = kg.measure_reach(model, x).log10_norm
+    model.quantize("int8")
+    assert_close(kg.measure_reach(model, x).log10_norm, expected, 0.03)
+
+
+def test_strings_and_a_py_dataset():
+    class Texts(keras.utils.PyDataset):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return np.array(["a b a", "b"], object), np.zeros(2)
+
+    words = layers.TextVectorization(vocabulary=["a", "b"], output_sequence_length=5)
+    stack = [words, layers.Embedding(4, 1, mask_zero=True), sum_rnn(0.5)]
+    model = keras.Sequential([keras.Input((), dtype="string"), *stack])
+    model.compile(loss="mse")
+    assert kg.measure_reach(model, Texts()).counts.tolist() == [4, 2, 2]
+    with pytest.raises(ValueError, match="takes tokens"):
+        kg.measure_context(model, Texts())
+
+
+def test_what_cannot_be_measured_is_refused():
+    pooled = chain(layers.AveragePooling1D(2), sum_rnn(0.5, return_sequences=True))
+    with pytest.raises(ValueError, match="aligned=False"):
+        kg.measure_reach(pooled, np.ones((1, 8, 1)), position=1)
+    with pytest.raises(ValueError, match="is NaN"):
+        kg.measure_reach(pooled, np.full((1, 8, 1), np.nan))
+    with pytest.raises(ValueError, match="Batch the data set"):
+        kg.measure_reach(pooled, tf.data.Dataset.from_tensor_slices(np.ones((4, 8, 1))))
+
+
+def test_context_swaps_every_sequence_and_takes_flat_targets():
+    short, long = keras.Input((7, 1)), keras.Input((10, 1))
+    model = keras.Model([short, long], 0 * short[:, -1] + long[:, -4])
+    model.compile(loss=lambda a, b: keras.ops.mean((a - b) ** 2, axis=-1))
+    x = [normal(100, 7, 1), normal(100, 10, 1)]
+    assert kg.measure_context(model, x, x[1][:, -4, 0]).steps == 4

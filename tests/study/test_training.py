@@ -71,7 +71,7 @@ def test_a_run_holds_everything(store, tmp_path):
     code = f"""
         import mlflow
         model = mlflow.pyfunc.load_model("runs:/{run_id}/model")
-        print(model.predict(["gate memo"])[0][:3])
+        print(*model.predict(["gate memo"], {{"steps": 2, "temperature": 0.0}}))
     """
     assert run_python(code).strip() == "ry"
 
@@ -90,6 +90,9 @@ def test_classification_and_encoding(tmp_path):
     result = kg.train(kg.load_task(samples.classification(tmp_path)), "bi-gru", **SMALL)
     texts = ["so very lovely", "the film was unseen", "awful"]
     assert reloaded(result).predict(pd.DataFrame({"text": texts})) == ["good", "NA", "bad"]
+    assert result.predictor.predict({"text": texts}) == ["good", "NA", "bad"]
+    with pytest.raises(ValueError, match="input 1 is a float"):
+        result.predictor.predict(["fine", math.nan])
     vectors = result.predictor.encode(texts)
     assert vectors.shape == (3, 64)
     assert_close(vectors[2:], result.predictor.encode(texts[2:]))
@@ -108,8 +111,10 @@ def test_forecasting(tmp_path):
     task = kg.load_task(path := samples.series(tmp_path), target="level")
     result = kg.train(task, "gru", **SMALL)
     assert result.metrics["mse"] < 0.2 * task.baseline["mse"]
-    table = pd.read_csv(path)
-    assert reloaded(result).predict(table[:-1]) == [pytest.approx(table.level.iloc[-1], abs=15)]
+    table = pd.read_csv(path).rename(columns=str.upper)
+    with pytest.raises(ValueError, match="there are 2"):
+        result.predictor.predict(table[:2])
+    assert reloaded(result).predict(table[:-1]) == [pytest.approx(table.LEVEL.iloc[-1], abs=15)]
 
 
 def test_transcription_with_reach_across_the_bridge(tmp_path):
@@ -117,7 +122,9 @@ def test_transcription_with_reach_across_the_bridge(tmp_path):
     result = kg.train(task, "bi-gru", **SMALL | {"steps": 300})
     assert result.metrics["error_rate"] < 0.1 < 0.6 < task.baseline["error_rate"]
     assert reloaded(result).predict(["fad", "be"]) == ["F A D", "B E"]
-    assert result.reach.lags.tolist() == [0, 1, 2, 3] and np.isfinite(result.reach.log10_norm).all()
+    assert (
+        result.reach.lags.tolist() == [-2, -1, 0, 1] and np.isfinite(result.reach.log10_norm).all()
+    )
 
 
 def test_audio(tmp_path):

@@ -15,6 +15,7 @@ from keras_gates.tasks import builders, files, scores
 from keras_gates.tasks.examples import Examples
 from keras_gates.tasks.holdout import three_parts
 from keras_gates.tasks.preparing import prepare
+from keras_gates.tasks.vocabulary import words
 
 KINDS = ("text", "tagging", "classification", "series", "pairs", "audio")
 
@@ -151,6 +152,7 @@ def test_entity_f1_and_edit_distance():
         ({"source": "no_such_set"}, "neither a file"),
         ({"source": "missing.txt"}, "missing.txt"),
         ({"source": "temporal-order", "length": 5}, "at least 10"),
+        ({"source": "adding", "generate": True}, "--generate doesn't apply"),
         ({"source": "adding", "length": 10**7}, "100,000"),
         ({"source": "mnist", "input": "picture"}, "image, label"),
         ({"source": "mnist", "input": "label", "target": "image"}, "can't be learned"),
@@ -259,3 +261,42 @@ def test_any_catalog_set_by_its_features(options, kind):
 def test_catalog_sets_from_their_original_files(name, folder, sizes, real_data):
     task = kg.load_task(name, from_folder=real_data / folder)
     assert [len(part) for part in task.records.values()] == sizes
+
+
+def test_words_in_other_scripts():
+    assert words("My card, 我的卡 मेरा naïve") == [
+        "My",
+        "card",
+        ",",
+        "我",
+        "的",
+        "卡",
+        "मेरा",
+        "naïve",
+    ]
+
+
+def test_linked_folders_are_read_and_copies_of_a_clip_stay_together(tmp_path):
+    clips, folder = samples.audio(tmp_path), tmp_path / "linked"
+    folder.mkdir()
+    for name in ("a", "b"):
+        (folder / name).symlink_to(clips)
+    (folder / "loop").symlink_to(folder)
+    records = kg.load_task(folder).records
+    waves = [{wave.tobytes() for wave in part.waves} for part in records.values()]
+    assert sum(map(len, records.values())) == 120 and sum(map(len, waves)) == 60
+
+
+def test_a_class_of_one_record_is_trained_on():
+    labels = [f"rare{n}" if n < 15 else "common" for n in range(100)]
+    parts = three_parts({"train": files.Labelled(list(map(str, range(100))), labels)}, [])
+    assert set(parts["train"].labels) == set(labels)
+
+
+def test_labels_that_training_never_saw(tmp_path):
+    train, test = samples.classification(tmp_path), tmp_path / "test.csv"
+    test.write_text("text,label\nso lovely,good\nso odd,other\n")
+    assert "1 test label(s), such as 'other'" in " ".join(kg.load_task([train, test]).notes)
+    test.write_text("text,label\nso lovely,pos\nso odd,neg\n")
+    with pytest.raises(ValueError, match="never occur in training"):
+        kg.load_task([train, test])

@@ -125,3 +125,35 @@ def test_a_server_that_goes_away_costs_neither_training_nor_records(workdir, mon
 
 def test_a_password_is_never_shown():
     assert store.shown("https://me:secret@example.org:5000/x") == "https://example.org:5000/x"
+
+
+def test_an_experiment_chosen_in_mlflows_own_default_store(workdir):
+    output = run_python("""
+        import keras, mlflow, numpy as np, keras_gates as kg
+        experiment = mlflow.set_experiment("mine")
+        model = keras.Sequential([keras.Input((6, 1)), kg.GRU(1)])
+        model.compile("sgd", "mse")
+        callback = kg.MlflowCallback(x := np.ones((2, 6, 1)))
+        model.fit(x, x[:, 0], verbose=0, callbacks=[callback])
+        print(mlflow.get_run(callback.run_id).info.experiment_id == experiment.experiment_id)
+    """)
+    assert output.split()[-1] == "True"
+
+
+@pytest.mark.parametrize(
+    "options", [{"tokens": "abc"}, {"y": np.ones((8, 7, 3))}], ids=["tokens", "y"]
+)
+def test_wrong_arguments_fail_before_the_training(options, workdir):
+    stop = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: pytest.fail("trained"))
+    with pytest.raises(ValueError, match=r"`tokens` 3|don't fit"):
+        fit(kg.MlflowCallback(X, **options), stop)
+    gc.collect()
+
+
+def test_a_fit_that_diverges_is_not_stopped(workdir):
+    def spoil(*_):
+        callback.model.set_weights([weight * np.nan for weight in callback.model.get_weights()])
+
+    fit(callback := kg.MlflowCallback(X, Y), keras.callbacks.LambdaCallback(on_epoch_begin=spoil))
+    run = mlflow.MlflowClient(store.default_uri()).get_run(callback.run_id)
+    assert run.info.status == "FINISHED" and math.isnan(run.data.metrics["reach/steps"])

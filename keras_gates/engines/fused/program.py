@@ -8,12 +8,10 @@ gets a slot of its own otherwise, as the GRU's candidate does.
 import collections
 import dataclasses
 import functools
-import weakref
-from typing import Any
 
 from keras_gates.cells.equations import Recurrence
 from keras_gates.engines.fused.expression import Expr, gradients, in_order, leaf, substitute
-from keras_gates.engines.fused.tracing import Unfusable, trace
+from keras_gates.engines.fused.tracing import trace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +47,7 @@ class Program:
 
     @functools.cached_property
     def recorded_states(self) -> int:
-        """The history holds the old states, unless they follow from the slots alone, as Elman's do."""
+        """The history holds the old states, unless they follow from the slots, as Elman's do."""
         return (
             self.states if set(leaves("state", self.states)) & {*in_order(self.new_states)} else 0
         )
@@ -86,29 +84,9 @@ def leaves(kind: str, count: int) -> list[Expr]:
     return [leaf(kind, index) for index in range(count)]
 
 
-_traced: weakref.WeakKeyDictionary[Any, dict[Any, Program | str]] = weakref.WeakKeyDictionary()
-
-
-def program_of(recurrence: Recurrence) -> Program | str:
-    """The program for this call, or the reason why the cell has none."""
-    cell, dtype = recurrence.cell, recurrence.weights["kernel"].dtype.name
-    # `update` may read the cell's settings, so a changed activation or constant is traced anew.
-    settings = tuple(
-        value if isinstance(value, int | float | str) else id(value)
-        for name, value in vars(cell).items()
-        if not name.startswith("_")
-    )
-    programs = _traced.setdefault(cell, {})
-    key = (dtype, settings, len(recurrence.input_masks), len(recurrence.recurrent_masks))
-    if key not in programs:
-        try:
-            programs[key] = _build(recurrence, dtype)
-        except Unfusable as reason:
-            programs[key] = f"the update of {type(cell).__name__} can't be fused: {reason}"
-    return programs[key]
-
-
-def _build(recurrence: Recurrence, dtype: str) -> Program:
+def trace_program(recurrence: Recurrence) -> Program:
+    """Raises `Unfusable` if the cell has none."""
+    dtype = recurrence.weights["kernel"].dtype.name
     gates, states = len(recurrence.equations.gates), len(recurrence.equations.states)
     x = leaves("slot", gates)
     r = leaves("recurrent", gates if "recurrent_kernel" in recurrence.weights else 0)

@@ -58,7 +58,7 @@ class _Worker(threading.Thread):
         outcome.put(result)
 
     def submit(self, job: Callable[[], Any]) -> queue.SimpleQueue[Any]:
-        """TensorFlow's idle threads spin, so Linux would often wake this one on the caller's core."""
+        """TensorFlow's idle threads spin, so Linux would often wake this on the caller's core."""
         if _current_core and self.native_id:
             with contextlib.suppress(OSError):  # the caller has only that core
                 os.sched_setaffinity(self.native_id, os.sched_getaffinity(0) - {_current_core()})

@@ -54,13 +54,19 @@ def read(paths: Sequence[Path], options: ReadOptions = _DEFAULTS) -> Corpus:
     return Corpus(options.kind, _with_one_spelling(splits, notes), notes)
 
 
-def read_inputs(path: Path, kind: str, options: ReadOptions = _DEFAULTS) -> Records:
+def read_inputs(
+    path: Path, kind: str, options: ReadOptions = _DEFAULTS, notes: list[str] | None = None
+) -> Records:
     """Read what a model is to predict on. Labels, tags and targets are empty where absent.
 
     A series keeps all its columns, counters too, for the model to pick its own by name.
+    What the user should know is added to `notes`.
     """
-    options = replace(options, kind=kind)
-    return _read_source(Source(_existing(path), options, labelled=False, decides=False))
+    source = Source(_existing(path), replace(options, kind=kind), labelled=False, decides=False)
+    records = _read_source(source)
+    if notes is not None:
+        notes += source.notes
+    return records
 
 
 def _existing(path: Path) -> Path:

@@ -22,10 +22,17 @@ def is_wav(path: Path) -> bool:
     return path.suffix.lower() in (".wav", ".wave")
 
 
-def files_under(folder: Path) -> list[Path]:
-    """All files but the hidden ones, such as the "._" twins that macOS leaves."""
-    files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
-    return [path for path in files if not any(map(_is_hidden, path.relative_to(folder).parts))]
+def files_under(folder: Path, _above: frozenset[Path] = frozenset()) -> list[Path]:
+    """All files, through links too, but the hidden ones, such as the "._" twins of macOS."""
+    found = []
+    for path in sorted(folder.iterdir()):
+        if _is_hidden(path.name):
+            continue
+        if path.is_file():
+            found.append(path)
+        elif path.is_dir() and path.resolve() not in (above := _above | {folder.resolve()}):
+            found += files_under(path, above)
+    return found
 
 
 def assign_splits(paths: Sequence[Path], notes: list[str]) -> dict[str, Path]:

@@ -101,3 +101,23 @@ class Sampling:
 
 def steps_for(examples: Examples, batch_size: int, epochs: float, least: int, most: int) -> int:
     return int(np.clip(round(epochs * len(examples) / batch_size, -2), least, most))
+
+
+def as_texts(inputs: Any) -> list[str]:
+    texts = list(inputs)
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise ValueError(
+                f"This model reads texts, and input {index} is a {type(text).__name__}."
+            )
+    return texts
+
+
+def as_array(inputs: Any, dtype: str, *shape: int | None) -> np.ndarray:
+    """A batch of examples of this shape."""
+    array = np.asarray(inputs, dtype)
+    sizes = zip(shape, array.shape[1:], strict=False)
+    if array.ndim != 1 + len(shape) or any(size not in (None, found) for size, found in sizes):
+        wanted = ", ".join(str(size or "time") for size in shape)
+        raise ValueError(f"This model reads (examples, {wanted}). Received shape {array.shape}.")
+    return array

@@ -9,7 +9,7 @@ from keras_gates.models.shape import Shape
 from keras_gates.tasks import scores
 from keras_gates.tasks.examples import Column, Examples
 from keras_gates.tasks.files import Clips, Labelled
-from keras_gates.tasks.kinds.base import Codec, Sampling, steps_for
+from keras_gates.tasks.kinds.base import Codec, Sampling, as_array, as_texts, steps_for
 from keras_gates.tasks.scores import Predict, Scores
 from keras_gates.tasks.sound import BANDS, log_mel
 from keras_gates.tasks.vocabulary import (
@@ -98,7 +98,7 @@ class TextClassifier(_Classifier):
         return [encode_words(self.words, words(text)[: self.length]) for text in records.texts]
 
     def records(self, inputs: Any) -> Labelled:
-        return Labelled(list(inputs), [])
+        return Labelled(as_texts(inputs), [])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +128,7 @@ class SoundClassifier(_Classifier):
         return [((clip - self.mean) / self.deviation).astype("float32") for clip in clips]
 
     def records(self, inputs: Any) -> Clips:
-        return Clips([np.asarray(wave, "float32") for wave in inputs], self.rate, [])
+        return Clips([as_array([wave], "float32", None)[0] for wave in inputs], self.rate, [])
 
 
 @dataclasses.dataclass(frozen=True)

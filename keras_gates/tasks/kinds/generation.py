@@ -12,7 +12,7 @@ from keras_gates.models.shape import Shape
 from keras_gates.tasks import scores
 from keras_gates.tasks.examples import Column, Examples
 from keras_gates.tasks.files import Labelled, Pairs
-from keras_gates.tasks.kinds.base import Codec, Sampling, steps_for
+from keras_gates.tasks.kinds.base import Codec, Sampling, as_texts, steps_for
 from keras_gates.tasks.scores import Predict, Scores
 from keras_gates.tasks.vocabulary import UNKNOWN, Vocabulary, best
 
@@ -102,7 +102,9 @@ class Transcriber(_Writer):
 
     def records(self, inputs: Any) -> Pairs:
         split = str.split if self.source_unit == "words" else list
-        return Pairs([split(text) for text in inputs], [], self.source_unit, self.target_unit)
+        return Pairs(
+            [split(text) for text in as_texts(inputs)], [], self.source_unit, self.target_unit
+        )
 
     def predict(self, predict: Predict, records: Pairs, sampling: Sampling) -> list[str]:
         joint = " " if self.target_unit == "words" else ""
@@ -160,7 +162,7 @@ class TextWriter(_Writer):
         return scores.with_bits(scores.by_frequency(seen, held_out, len(self.targets)))
 
     def records(self, inputs: Any) -> Labelled:
-        return Labelled([""] * len(inputs), list(inputs))
+        return Labelled([""] * len(inputs), list(map(str, inputs)))
 
     def predict(self, predict: Predict, records: Labelled, sampling: Sampling) -> list[str]:
         for label, number in zip(records.labels, self.sources.encode(records.labels), strict=True):

@@ -121,15 +121,23 @@ class Forecaster(Codec):
 
     def records(self, inputs: Any) -> Series:
         """From a data frame, or a dict of columns, oldest row first."""
-        columns = {n: np.array(inputs[n], float) for n in self.scaling if n in inputs}
-        return Series(
-            columns, {n: list(inputs[n]) for n in self.categories if n in inputs}, self.target
-        )
+        if not hasattr(inputs, "keys"):
+            raise ValueError("A series model reads a data frame, or a dict of columns by name.")
+        given = {str(name).casefold(): inputs[name] for name in inputs}
+        columns = {
+            n: np.array(given[n.casefold()], float) for n in self.scaling if n.casefold() in given
+        }
+        texts = {n: list(given[n.casefold()]) for n in self.categories if n.casefold() in given}
+        return Series(columns, texts, self.target)
 
     def predict(self, predict: Predict, records: Series, sampling: Sampling) -> list[float]:
         """The target's value at the step after the last row."""
         records = self._matched(records)
         window = self._features(records)[-self.length :]
+        if len(window) < self.length:
+            raise ValueError(
+                f"The model reads the last {self.length} rows, and there are {len(window)}."
+            )
         if np.isnan(last := _carried_forward(records.columns[self.target])[-1]):
             raise ValueError(f"Column {self.target!r} has no value to forecast from.")
         return [float(last + self.change * predict(window[None])[0, 0])]

@@ -10,7 +10,7 @@ import numpy as np
 from keras_gates.models.shape import Shape
 from keras_gates.tasks import scores
 from keras_gates.tasks.examples import Examples
-from keras_gates.tasks.kinds.base import Codec, Sampling
+from keras_gates.tasks.kinds.base import Codec, Sampling, as_array
 from keras_gates.tasks.scores import Predict, Scores
 from keras_gates.tasks.vocabulary import FIRST, best
 
@@ -35,9 +35,9 @@ class Synthetic(Codec):
         return Examples((records[0],), records[1])
 
     def records(self, inputs: Any) -> Arrays:
-        return np.asarray(inputs, "int32" if self.shape.tokens else "float32"), np.zeros(
-            len(inputs)
-        )
+        if not self.shape.tokens:
+            return as_array(inputs, "float32", None, self.shape.features), np.zeros(len(inputs))
+        return as_array(inputs, "int32", None), np.zeros(len(inputs))
 
     def predict(self, predict: Predict, records: Arrays, sampling: Sampling) -> list[Any]:
         outputs = scores.gathered(predict, self.encode(records))

@@ -11,7 +11,7 @@ from keras_gates.models.shape import Shape
 from keras_gates.tasks import scores
 from keras_gates.tasks.examples import Examples
 from keras_gates.tasks.files import Tagged
-from keras_gates.tasks.kinds.base import Codec, Sampling, steps_for
+from keras_gates.tasks.kinds.base import Codec, Sampling, as_texts, steps_for
 from keras_gates.tasks.scores import Predict, Scores
 from keras_gates.tasks.vocabulary import (
     WORD_FEATURES,
@@ -76,7 +76,8 @@ class Tagger(Codec):
         return {"accuracy": float(np.mean(right))} | f1
 
     def records(self, inputs: Any) -> Tagged:
-        return Tagged([s.split() or [""] if isinstance(s, str) else list(s) for s in inputs], [])
+        split = (s if isinstance(s, list | tuple) else as_texts([s])[0].split() for s in inputs)
+        return Tagged([as_texts(words) or [""] for words in split], [])
 
     def predict(self, predict: Predict, records: Tagged, sampling: Sampling) -> list[list[str]]:
         return self._guesses(predict, self.encode(records))

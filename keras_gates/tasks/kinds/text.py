@@ -10,7 +10,7 @@ from keras_gates.models.shape import Shape
 from keras_gates.tasks import scores
 from keras_gates.tasks.examples import Examples
 from keras_gates.tasks.files import Text
-from keras_gates.tasks.kinds.base import Codec, Sampling
+from keras_gates.tasks.kinds.base import Codec, Sampling, as_texts
 from keras_gates.tasks.scores import Predict, Scores
 from keras_gates.tasks.vocabulary import FIRST, PADDING, Vocabulary
 
@@ -65,7 +65,7 @@ class LanguageModel(Codec):
         return scores.with_bits(scores.by_frequency(seen, held_out[1:], len(self.characters)))
 
     def records(self, inputs: Any) -> list[Text]:
-        return [Text(prompt) for prompt in inputs]
+        return [Text(prompt) for prompt in as_texts(inputs)]
 
     def predict(
         self, predict: Predict, records: Text | list[Text], sampling: Sampling
