@@ -31,18 +31,22 @@ def inspect(arguments: Namespace) -> None:
         terminal.print_json(summary)
         return
     columns, notes, splits = summary.pop("columns", {}), summary.pop("notes"), summary.pop("splits")
+    categories = summary.pop("categories", {})
     if len(splits) > 1:
         summary |= splits
     for name, value in summary.items():
-        if value is not None:
+        if value:
             print(
                 f"{name:<12}{value:,}" if isinstance(value, int | float) else f"{name:<12}{value}"
             )
     if columns:
         print()
         rows = [
-            [name, "text" if c["mean"] is None else f"{c['mean']:.6g}", f"{c['missing']:,}"]
+            [name, "–" if c["mean"] is None else f"{c['mean']:.6g}", f"{c['missing']:,}"]
             for name, c in columns.items()
+        ]
+        rows += [
+            [name, f"{c['classes']:,} texts", f"{c['missing']:,}"] for name, c in categories.items()
         ]
         terminal.print_table(["column", "mean", "missing"], rows, right={1, 2})
     if notes:
