@@ -121,8 +121,7 @@ class KerasGatesFiles(tfds.core.GeneratorBasedBuilder):
 @quietly()
 def load_files(paths: Sequence[Path], options: files.ReadOptions) -> tuple[files.Corpus, str]:
     """The files' records, and the data set's full name."""
-    prepare(KerasGatesFiles(paths=paths, options=options))
-    builder = KerasGatesFiles(paths=paths, options=options)  # with the metadata that is on disk
+    prepare(builder := KerasGatesFiles(paths=paths, options=options))
     kind, notes, details = (builder.info.metadata[key] for key in ("kind", "notes", "details"))
     splits = {
         name: storage.from_examples(kind, in_order(builder, name), details[name])

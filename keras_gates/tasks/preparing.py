@@ -32,8 +32,12 @@ def quietly() -> Iterator[None]:
 
 def prepare(builder: tfds.core.DatasetBuilder, originals: Path | None = None) -> None:
     """Once, quietly, and safely beside other processes. `originals` stands in for downloads."""
-    if builder.is_prepared():
-        return
+    if not builder.is_prepared():
+        _write(builder, originals)
+    builder.info.read_from_directory(builder.data_dir)  # another process may have written it
+
+
+def _write(builder: tfds.core.DatasetBuilder, originals: Path | None) -> None:
     root = Path(builder.data_dir_root)
     root.mkdir(parents=True, exist_ok=True)
     config = tfds.download.DownloadConfig(manual_dir=originals, try_download_gcs=False)

@@ -74,6 +74,14 @@ def test_a_file_is_prepared_once_and_never_served_stale(tmp_path, monkeypatch):
     assert "G" in kg.load_task(path).codec.characters.tokens
 
 
+def test_a_set_that_someone_else_prepared_meanwhile(tmp_path):
+    options = {"paths": [samples.tagging(tmp_path)], "options": files.ReadOptions()}
+    first, second = builders.KerasGatesFiles(**options), builders.KerasGatesFiles(**options)
+    prepare(first)
+    prepare(second)
+    assert list(second.info.splits) == ["train"] and second.info.metadata["kind"] == "tagging"
+
+
 def test_text_is_held_out_from_its_end_and_each_character_is_scored_once(tmp_path):
     text = "abcdefg " * 250 + "z" * 20
     (tmp_path / "text.txt").write_text(text)
