@@ -1,6 +1,6 @@
 """How far does each architecture's gradient reach before any training?
 
-`python experiments/untrained_reach.py` takes about half a minute on 2 cores.
+`python experiments/untrained_reach.py` takes about 10 seconds on 2 cores.
 """
 
 import argparse

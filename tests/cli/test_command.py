@@ -195,8 +195,8 @@ def test_train_then_predict_and_reach_in_a_fresh_process_with_an_own_cell(comman
     assert "--cell my_cells:Minimal" in command("predict", "model.keras", "--text", "in Paris")[2]
     own = ["--cell", "my_cells:Minimal"]
     assert (
-        shell("predict", "model.keras", "--text", "in Paris", *own).stdout
-        == "in\tO\nParis\tB-LOC\n\n"
+        shell("predict", "model.keras", "--text", "so in Paris", *own).stdout
+        == "so\tO\nin\tO\nParis\tB-LOC\n\n"
     )
     assert (
         json.loads(shell("reach", "model.keras", path, *own, "--json").stdout)["reach"]["steps"]

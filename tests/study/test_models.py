@@ -76,3 +76,10 @@ def test_bad_names(name, message):
 def test_letter_case_is_forgiven_except_in_a_users_class():
     assert parse(" Bi-LSTM-x2 ").name == "bi-lstm-x2"
     assert parse("bi-cells:MyCell-x2").cell == "cells:MyCell"
+
+
+def test_a_sequence_from_a_vector():
+    model = kg.build_model("gru", kg.Shape("one-to-many", 5, 3, features=2), 4)
+    first, second = (model([np.full((2, 2), value, "float32"), TOKENS]) for value in (0, 1))
+    assert first.shape == (2, 3, 5)
+    assert np.abs(first - second)[TOKENS != 0].min() > 0

@@ -80,9 +80,9 @@ def test_tagging(tmp_path):
     task = kg.load_task(samples.tagging(tmp_path))
     result = kg.train(task, "gru", **SMALL)
     assert result.metrics["f1"] == 1 > task.baseline["f1"] + 0.3
-    assert reloaded(result).predict(["we met Paris", "in Paris"]) == [
+    assert reloaded(result).predict(["we met Paris", "so in Paris"]) == [
         ["O", "O", "B-PER"],
-        ["O", "B-LOC"],
+        ["O", "O", "B-LOC"],
     ]
 
 
