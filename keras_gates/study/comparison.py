@@ -1,12 +1,14 @@
 """Several architectures and seeds on one task."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from keras_gates.models.build import build_model, units_for
 from keras_gates.models.names import parse
 from keras_gates.plots.style import line
+from keras_gates.study.interrupts import deferring_interrupts
 from keras_gates.study.results import Result
 from keras_gates.study.settings import Settings
 from keras_gates.study.training import train_run
@@ -35,10 +37,17 @@ def runs(
 ) -> Iterator[Result]:
     """Seed by seed, so that an interrupted comparison has all of its models."""
     names = checked_names(task, models, settings)
-    for seed in seeds:
-        for index, name in enumerate(names):
-            report = functools.partial(progress, name, seed) if progress else None
-            yield train_run(task, name, settings, seed, store, line(index)["color"], report)
+    with deferring_interrupts() as allow_interrupt:
+
+        def report(*where: Any) -> None:
+            allow_interrupt()
+            if progress:
+                progress(*where)
+
+        for seed, (index, name) in itertools.product(seeds, enumerate(names)):
+            allow_interrupt()
+            on_step = functools.partial(report, name, seed)
+            yield train_run(task, name, settings, seed, store, line(index)["color"], on_step)
 
 
 def compare(
@@ -70,4 +79,5 @@ def train(
     **settings: Any,
 ) -> Result:
     """Train one model, as `compare` does."""
-    return next(runs(task, [model], [seed], Settings(**settings), Store(experiment or task.name)))
+    (result,) = runs(task, [model], [seed], Settings(**settings), Store(experiment or task.name))
+    return result

@@ -1,21 +1,31 @@
-"""Keeping Ctrl-C out of the moments at which it would leave a run marked as running."""
+"""Ctrl-C at a safe moment. At a random one it can be lost in a destructor, or orphan a run."""
 
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
-def deferring_interrupts() -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():  # which alone gets signals
-        yield
+def deferring_interrupts() -> Iterator[Callable[[], None]]:
+    """The first Ctrl-C waits for a call of the yielded function, or the end. A second doesn't."""
+    previous, received = signal.getsignal(signal.SIGINT), threading.Event()
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield lambda: None
         return
-    received = []
-    handler = signal.signal(signal.SIGINT, lambda *_: received.append(True))
+
+    def note(*_: object) -> None:
+        received.set()
+        signal.signal(signal.SIGINT, previous)
+
+    def allow() -> None:
+        if received.is_set():
+            received.clear()
+            previous(signal.SIGINT, None)
+
+    signal.signal(signal.SIGINT, note)
     try:
-        yield
+        yield allow
     finally:
-        signal.signal(signal.SIGINT, handler)
-    if received:
-        signal.raise_signal(signal.SIGINT)
+        signal.signal(signal.SIGINT, previous)
+    allow()

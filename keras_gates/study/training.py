@@ -11,7 +11,6 @@ from keras_gates.models.build import SOURCE, parameter_count
 from keras_gates.models.names import KINDS, parse
 from keras_gates.study import predictor
 from keras_gates.study.fitting import Fitting
-from keras_gates.study.interrupts import deferring_interrupts
 from keras_gates.study.predictor import Predictor
 from keras_gates.study.results import Result
 from keras_gates.study.settings import Settings
@@ -39,15 +38,13 @@ def train_run(
     seed: int,
     store: Store,
     colour: str,
-    progress: Progress | None,
+    progress: Progress,
 ) -> Result:
     """The run ends as FINISHED, as FAILED if it diverges or raises, or as KILLED on Ctrl-C."""
     fitting = Fitting(task, name, settings, seed)
-    log, status = None, "FAILED"
+    log = RunLog.new(store, f"{name} (seed {seed})" if seed else name, {"mlflow.runColor": colour})
+    status = "FAILED"
     try:
-        with deferring_interrupts():
-            title = f"{name} (seed {seed})" if seed else name
-            log = RunLog.new(store, title, {"mlflow.runColor": colour})
         log.params(
             {"task": task.name, "dataset": task.dataset, "length": task.codec.length}
             | {"model": name, "seed": seed, **fitting.settings}
@@ -61,12 +58,10 @@ def train_run(
         status = "KILLED"
         raise
     finally:
-        if log:
-            with deferring_interrupts():
-                log.close(status)
+        log.close(status)
 
 
-def _train(fitting: Fitting, name: str, log: RunLog, progress: Progress | None) -> Result:
+def _train(fitting: Fitting, name: str, log: RunLog, progress: Progress) -> Result:
     task, model, codec = fitting.task, fitting.model, fitting.task.codec
     x, y = task.sample()
     # Swapping histories needs a target that follows from the first input's last steps.
@@ -78,8 +73,7 @@ def _train(fitting: Fitting, name: str, log: RunLog, progress: Progress | None) 
     recorder.log = log
 
     def on_step(step: int, loss: float) -> None:
-        if progress:
-            progress(step, fitting.settings["steps"], loss)
+        progress(step, fitting.settings["steps"], loss)
 
     def on_validation(scores: Scores) -> None:
         log.metrics({f"validation/{key}": value for key, value in scores.items()}, fitting.step)
