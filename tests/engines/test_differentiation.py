@@ -129,9 +129,9 @@ def test_a_tape_outside_the_graph_gets_every_gradient(cell):
 
 def test_inside_a_graph_loop_and_with_tf_gradients():
     def gradients(layer):
-        y = tf.identity(X)
-        for _ in tf.range(2):
-            y = layer(y, training=True)
+        _, y = tf.while_loop(
+            lambda n, y: n < 2, lambda n, y: (n + 1, layer(y, training=True)), (0, X)
+        )
         return tf.gradients(score(y), variables(layer))
 
     ours, stock = twins("LSTM", X.shape, 2, return_sequences=True)
