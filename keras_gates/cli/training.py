@@ -56,7 +56,7 @@ def _train_all(arguments: Namespace, models: Sequence[str], seeds: Sequence[int]
 
         from keras_gates.study.comparison import checked_names, runs
 
-        checked_names(task, models, settings)
+        names = checked_names(task, models, settings)
         where = store.Store(arguments.experiment or task.name)
         sizes = ", ".join(f"{len(examples):,} {part}" for part, examples in task.examples.items())
         progress.say(f"{task.name}: {sizes} sequences of up to {task.codec.shape.length:,} steps")
@@ -73,7 +73,7 @@ def _train_all(arguments: Namespace, models: Sequence[str], seeds: Sequence[int]
 
         progress.waiting("building the model")
         try:
-            for result in runs(task, models, seeds, settings, where, report):
+            for result in runs(task, names, seeds, settings, where, report):
                 found = f"{metric.replace('_', ' ')} {tables.score(metric, result.metrics[metric])}"
                 if result.status == "diverged":
                     found = (

@@ -29,14 +29,13 @@ def checked_names(task: Task, models: Sequence[str], settings: Settings) -> list
 
 def runs(
     task: Task,
-    models: Sequence[str],
+    names: Sequence[str],
     seeds: Sequence[int],
     settings: Settings,
     store: Store,
     progress: Callable[[str, int, int, int, float], None] | None = None,
 ) -> Iterator[Result]:
-    """Seed by seed, so that an interrupted comparison has all of its models."""
-    names = checked_names(task, models, settings)
+    """Train `checked_names` seed by seed, so that an interrupted comparison has every model."""
     with deferring_interrupts() as allow_interrupt:
 
         def report(*where: Any) -> None:
@@ -48,6 +47,17 @@ def runs(
             allow_interrupt()
             on_step = functools.partial(report, name, seed)
             yield train_run(task, name, settings, seed, store, line(index)["color"], on_step)
+
+
+def _checked_runs(
+    task: Task,
+    models: Sequence[str],
+    seeds: Sequence[int],
+    settings: Settings,
+    experiment: str | None,
+) -> list[Result]:
+    names = checked_names(task, models, settings)
+    return list(runs(task, names, seeds, settings, Store(experiment or task.name)))
 
 
 def compare(
@@ -66,8 +76,7 @@ def compare(
         experiment: MLflow's. Default: the task's name.
         **settings: the command's training flags, such as `units`, `steps` or `truncate`.
     """
-    checked = Settings(**settings)
-    return list(runs(task, models, range(seeds), checked, Store(experiment or task.name)))
+    return _checked_runs(task, models, range(seeds), Settings(**settings), experiment)
 
 
 def train(
@@ -79,5 +88,5 @@ def train(
     **settings: Any,
 ) -> Result:
     """Train one model, as `compare` does."""
-    (result,) = runs(task, [model], [seed], Settings(**settings), Store(experiment or task.name))
+    (result,) = _checked_runs(task, [model], [seed], Settings(**settings), experiment)
     return result

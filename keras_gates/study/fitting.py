@@ -14,6 +14,8 @@ from keras_gates.study.settings import Settings
 from keras_gates.tasks.scores import HIGHER_IS_BETTER, Scores
 from keras_gates.tasks.task import Task
 
+Progress = Callable[[int, int, float], None]  # steps done, steps in all, recent loss
+
 _ROUNDS, _SHORTEST_ROUND = 10, 20  # the weights are validated after each round
 
 
@@ -52,29 +54,27 @@ class Fitting(keras.callbacks.Callback):
     def run(
         self,
         callbacks: Sequence[keras.callbacks.Callback] = (),
-        on_step: Callable[[int, float], None] = lambda step, loss: None,
+        progress: Progress | None = None,
         on_validation: Callable[[Scores], bool | None] = lambda scores: None,
     ) -> None:
-        """Train on from `step`, and end on the best weights. True from `on_validation` stops."""
-        self._on_step, self._on_validation = on_step, on_validation
+        """Train, and end on the best weights. True from `on_validation` stops."""
+        self._progress, self._on_validation = progress, on_validation
         steps = self.settings["steps"]
         per_round = min(steps, max(_SHORTEST_ROUND, math.ceil(steps / _ROUNDS)))
-        if self.step < steps:
-            self.model.fit(
-                self.batches(),
-                steps_per_epoch=per_round,
-                initial_epoch=self.step // per_round,
-                epochs=math.ceil(steps / per_round),
-                callbacks=[*callbacks, self],
-                shuffle=False,
-                verbose=0,
-            )
+        self.model.fit(
+            self.batches(),
+            steps_per_epoch=per_round,
+            epochs=math.ceil(steps / per_round),
+            callbacks=[*callbacks, self],
+            shuffle=False,
+            verbose=0,
+        )
         if not self.diverged:
             self.model.set_weights(self.best_weights)
 
     def batches(self) -> tf.data.Dataset:
         batch_at = self.task.examples["train"].batch_by_step(self.settings["batch_size"], self.seed)
-        structure = batch_at(self.step)
+        structure = batch_at(0)
         arrays = tf.nest.flatten(structure)
 
         def load(step: tf.Tensor) -> Any:
@@ -85,7 +85,7 @@ class Fitting(keras.callbacks.Callback):
             return tf.nest.pack_sequence_as(structure, tensors)
 
         # Rounds are whole, so the last may ask for more steps than are taken.
-        steps = tf.data.Dataset.range(self.step, 2 * self.settings["steps"])
+        steps = tf.data.Dataset.range(2 * self.settings["steps"])
         options = tf.data.Options()
         options.autotune.enabled = False  # there is nothing to tune, and its thread is slow to stop
         batches = steps.map(tf.autograph.experimental.do_not_convert(load)).prefetch(2)
@@ -97,7 +97,8 @@ class Fitting(keras.callbacks.Callback):
             self.engine = max(layer.last_engine.name for layer in layers)  # "portable" if any is
         self.step += 1
         self.diverged = not math.isfinite(logs["loss"])
-        self._on_step(self.step, logs["loss"])
+        if self._progress:
+            self._progress(self.step, self.settings["steps"], logs["loss"])
         self.model.stop_training = self.diverged or self.step == self.settings["steps"]
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_gates.models.names import parse
-from keras_gates.study.fitting import Fitting
+from keras_gates.study.fitting import Fitting, Progress
 from keras_gates.study.settings import Settings
 from keras_gates.tasks.kinds.synthetic import SYNTHETIC, Synthetic
 from keras_gates.tasks.scores import HIGHER_IS_BETTER, Scores
@@ -63,7 +63,7 @@ def horizon(
         loaded, found = load_task(task, length=length), scores.setdefault(length, [])
         wins = 0
         while max(wins, len(found) - wins) <= _SEEDS // 2:
-            report = progress and functools.partial(progress, length, len(found))
+            report = functools.partial(progress, length, len(found)) if progress else None
             score, is_solved = _attempt(loaded, model, checked, len(found), report)
             found.append(score)
             wins += is_solved
@@ -90,7 +90,7 @@ def _grid(max_length: int) -> list[int]:
 
 
 def _attempt(
-    task: Task, model: str, settings: Settings, seed: int, report: Any
+    task: Task, model: str, settings: Settings, seed: int, report: Progress | None
 ) -> tuple[float, bool]:
     """Train until the task is solved or the budget is spent."""
     codec, fitting = task.codec, Fitting(task, model, settings, seed)
@@ -100,9 +100,5 @@ def _attempt(
     def is_solved(_: Scores | None = None) -> bool:
         return fitting.best_rank <= sign * codec.solved
 
-    def on_step(step: int, loss: float) -> None:
-        if report:
-            report(step, fitting.settings["steps"], loss)
-
-    fitting.run(on_step=on_step, on_validation=is_solved)
+    fitting.run(progress=report, on_validation=is_solved)
     return sign * fitting.best_rank, is_solved()

@@ -3,14 +3,13 @@
 import importlib
 import math
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from keras_gates.models.build import SOURCE, parameter_count
 from keras_gates.models.names import KINDS, parse
 from keras_gates.study import predictor
-from keras_gates.study.fitting import Fitting
+from keras_gates.study.fitting import Fitting, Progress
 from keras_gates.study.predictor import Predictor
 from keras_gates.study.results import Result
 from keras_gates.study.settings import Settings
@@ -22,8 +21,6 @@ from keras_gates.tracking.recorder import Recorder
 from keras_gates.tracking.run_log import RunLog
 from keras_gates.tracking.store import Store
 from keras_gates.tracking.versions import versions
-
-Progress = Callable[[int, int, float], None]  # steps done, steps in all, recent loss
 
 
 def reach_options(codec: Codec) -> dict[str, Any]:
@@ -72,14 +69,11 @@ def _train(fitting: Fitting, name: str, log: RunLog, progress: Progress) -> Resu
     )
     recorder.log = log
 
-    def on_step(step: int, loss: float) -> None:
-        progress(step, fitting.settings["steps"], loss)
-
     def on_validation(scores: Scores) -> None:
         log.metrics({f"validation/{key}": value for key, value in scores.items()}, fitting.step)
 
     started = time.perf_counter()
-    fitting.run([recorder], on_step, on_validation)
+    fitting.run([recorder], progress, on_validation)
     facts: dict[str, Any] = {
         "model": name,
         "seed": fitting.seed,

@@ -44,6 +44,11 @@ def classified(predict: Predict, examples: Examples) -> Scores:
     return {"loss": float(loss / count), "accuracy": float(right / count)}
 
 
+def squared_error(predict: Predict, examples: Examples) -> float:
+    errors = [output - y for _, output, y in outputs_of(predict, examples)]
+    return float(np.mean(np.concatenate(errors).astype(float) ** 2))
+
+
 def by_frequency(seen: np.ndarray, held_out: np.ndarray, classes: int) -> Scores:
     """The scores of always answering with the training targets' frequencies."""
     counts = np.bincount(seen, minlength=classes) + 1

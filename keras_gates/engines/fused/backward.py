@@ -122,13 +122,8 @@ def _add_recurrent_gradient(frame: Frame, rows: Value, slots: Matrix) -> None:
 
 def _accumulate_weight_gradients(frame: Frame, first: Value, stop: Value) -> None:
     code, program = frame.code, frame.program
-    slots, inputs, entries = (
-        frame.matrix("slots"),
-        frame.matrix("inputs"),
-        frame.entries(first, stop),
-    )
-    with code.loop(stop, start=first) as step, code.loop(frame.active(step)) as row:
-        frame.gather_input(row, step, inputs.row(frame.entries(first, step) + row))
+    slots, entries = frame.matrix("slots"), frame.entries(first, stop)
+    inputs = frame.gather_inputs(first, stop)
     for name, products, operands, width in (
         ("d_kernel", program.input_products, inputs, frame.features),
         ("d_recurrent_kernel", program.recurrent_products, frame.matrix("previous"), frame.units),

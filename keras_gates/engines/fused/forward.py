@@ -25,9 +25,7 @@ def emit_forward(program: Program, target: Target) -> Code:
 
 
 def _project_inputs(frame: Frame, first: Value, stop: Value) -> None:
-    code, inputs = frame.code, frame.matrix("inputs")
-    with code.loop(stop, start=first) as step, code.loop(frame.active(step)) as row:
-        frame.gather_input(row, step, inputs.row(frame.entries(first, step) + row))
+    inputs = frame.gather_inputs(first, stop)
     for index, product in enumerate(frame.program.input_products):
         frame.times_weights(
             frame.slots(frame.matrix("slots"), product),

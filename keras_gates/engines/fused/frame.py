@@ -77,9 +77,14 @@ class Frame:
         masks = Matrix(self.code.array(name), width)
         return masks.row(self.code.integer("batch") * index + self.example(row))
 
-    def gather_input(self, row: Value, step: Value, out: Array) -> None:
-        x = self.code.array("x") + self.source(row, step) * self.features
-        self._gather(x, self.features, out, row, "input_masks", self.program.input_masks)
+    def gather_inputs(self, first: Value, stop: Value) -> Matrix:
+        """A chunk's inputs, with a row for each entry."""
+        code, inputs = self.code, self.matrix("inputs")
+        with code.loop(stop, start=first) as step, code.loop(self.active(step)) as row:
+            x = code.array("x") + self.source(row, step) * self.features
+            out = inputs.row(self.entries(first, step) + row)
+            self._gather(x, self.features, out, row, "input_masks", self.program.input_masks)
+        return inputs
 
     def gather_state(self, row: Value, h: Array, out: Array) -> None:
         self._gather(h, self.units, out, row, "recurrent_masks", self.program.recurrent_masks)

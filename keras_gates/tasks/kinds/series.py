@@ -112,8 +112,7 @@ class Forecaster(Codec):
         return Examples((windows.transpose(0, 2, 1),), changes[:, None].astype("float32"), rows)
 
     def score(self, predict: Predict, records: Series, examples: Examples) -> Scores:
-        errors = [output - y for _, output, y in scores.outputs_of(predict, examples)]
-        loss = float(np.mean(np.concatenate(errors).astype(float) ** 2))
+        loss = scores.squared_error(predict, examples)
         return {"mse": loss * self.change**2, "loss": loss}
 
     def baseline(self, train: Series, test: Series) -> Scores:

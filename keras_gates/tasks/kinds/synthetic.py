@@ -62,10 +62,7 @@ class Adding(Synthetic):
         return x, x.prod(axis=2).sum(axis=1, keepdims=True)
 
     def score(self, predict: Predict, records: Arrays, examples: Examples) -> Scores:
-        errors = [output - y for _, output, y in scores.outputs_of(predict, examples)]
-        return dict.fromkeys(
-            ("mse", "loss"), float(np.mean(np.concatenate(errors).astype(float) ** 2))
-        )
+        return dict.fromkeys(("mse", "loss"), scores.squared_error(predict, examples))
 
     def baseline(self, train: Arrays, test: Arrays) -> Scores:
         return self.score(lambda x: np.full((len(x), 1), train[1].mean()), test, self.encode(test))
