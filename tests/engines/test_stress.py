@@ -81,21 +81,26 @@ def test_ctrl_c_in_a_step_leaves_the_layer_usable(mode):
 
 
 def test_memory_is_flat_over_ten_thousand_steps():
-    layer, x = kg.LSTM(16, engine="fused"), tf.constant(normal(8, 30, 4))
+    """In a fresh process, whose resident memory no other test has a hand in."""
+    growth = run_python("""
+        import psutil, tensorflow as tf, keras_gates as kg
+        layer, x = kg.LSTM(16, engine="fused"), tf.random.normal((8, 30, 4), seed=0)
 
-    @tf.function
-    def step():
-        with tf.GradientTape() as tape:
-            y = layer(x, training=True)
-        return tape.gradient(y, layer.trainable_weights)
+        @tf.function
+        def step():
+            with tf.GradientTape() as tape:
+                y = layer(x, training=True)
+            return tape.gradient(y, layer.trainable_weights)
 
-    def resident_after(steps):
-        for _ in range(steps):
-            step()
-        return psutil.Process().memory_info().rss
+        def resident_after(steps):
+            for _ in range(steps):
+                step()
+            return psutil.Process().memory_info().rss
 
-    warm = resident_after(1000)
-    assert resident_after(10_000) - warm < 8 << 20  # one step's history is 90 kB
+        warm = resident_after(1000)
+        print(resident_after(10_000) - warm)
+    """)
+    assert int(growth) < 8 << 20  # one step's history is 90 kB
 
 
 @each_cell
