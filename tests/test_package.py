@@ -11,6 +11,7 @@ import keras_gates as kg
 PACKAGE = Path(kg.__file__).parent
 ROOMS = [
     "errors",
+    "compiler",
     "framework",
     "cells",
     "engines",

@@ -9,7 +9,7 @@ import keras
 from keras import ops
 
 from keras_gates.cells.standard import state_names
-from keras_gates.engines import seam
+from keras_gates.engines import dispatch
 from keras_gates.engines.probes import OBSERVER
 from keras_gates.engines.scan import Scan
 from keras_gates.errors import InputError
@@ -57,8 +57,8 @@ class Watch:
         self._graph = backends.current_graph()
         self._names = {layer: name for name, layer in recurrent_layers(self.model).items()}
         with contextlib.ExitStack() as changes:
-            for layer in filter(seam.attach, self._names):
-                changes.callback(seam.detach, layer)
+            for layer in filter(dispatch.attach, self._names):
+                changes.callback(dispatch.detach, layer)
             for wrapper, switch in private.joint_kernel_switches(self.model):
                 changes.enter_context(overridden(wrapper, switch, never))
             changes.callback(OBSERVER.reset, OBSERVER.set(self._observe))

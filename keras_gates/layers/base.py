@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_gates.engines import seam
+from keras_gates.engines import dispatch
 from keras_gates.engines.choice import Engine, checked_engine
 from keras_gates.framework import private
 from keras_gates.framework.private import Tensor
@@ -38,7 +38,7 @@ class Recurrent(keras.layers.RNN):
         finally:  # also after an exception, or the next batch would meet this one's masks
             private.clear_dropout_masks(self)
 
-    inner_loop = seam.inner_loop
+    inner_loop = dispatch.inner_loop
 
     def compute_mask(self, _: Any, mask: Any) -> Any:
         mask = tree.flatten(mask)[0] if self.return_sequences else None

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_gates.engines import seam
+from keras_gates.engines import dispatch
 from keras_gates.engines.choice import Engine, checked_engine
 from keras_gates.errors import InputError
 from keras_gates.framework import private
@@ -44,7 +44,7 @@ class Bidirectional(keras.layers.Bidirectional):
         self.engine = checked_engine(engine)
         self.supports_masking = True
         for direction in self._directions():
-            if not isinstance(direction, Recurrent) and seam.attach(direction):
+            if not isinstance(direction, Recurrent) and dispatch.attach(direction):
                 direction.supports_masking = True
             if engine != "auto":
                 direction.engine = engine

@@ -6,7 +6,7 @@ from typing import TypeVar
 import keras
 
 from keras_gates.cells.base import at_least_one
-from keras_gates.engines import seam
+from keras_gates.engines import dispatch
 from keras_gates.engines.choice import lasting_objection
 from keras_gates.engines.own_loops import UNREACHED
 from keras_gates.framework import private
@@ -51,7 +51,7 @@ def accelerate(model: Model) -> Model:
 
 def _attach(model: keras.Layer) -> None:
     for layer in recurrent_layers(model).values():
-        seam.attach(layer)
+        dispatch.attach(layer)
     for part in [model, *private.sublayers(model, recursive=True)]:
         if isinstance(part, keras.Model):  # graphs traced so far hold the stock loops
             part.train_function = part.test_function = part.predict_function = None
@@ -71,7 +71,7 @@ def unfused_layers(model: keras.Layer) -> dict[str, str]:
 def _why_unfused(layer: keras.layers.RNN) -> str | None:
     if getattr(layer, "last_engine", None) is UNREACHED:
         return UNREACHED.reason
-    return next(filter(None, (lasting_objection(layer, c) for c in seam.cells_of(layer))), None)
+    return next(filter(None, (lasting_objection(layer, c) for c in dispatch.cells_of(layer))), None)
 
 
 def truncate_bptt(model: Model, steps: int | None) -> Model:

@@ -12,7 +12,7 @@ import keras
 from keras import layers
 
 import keras_gates as kg
-from keras_gates.engines import seam
+from keras_gates.engines import dispatch
 from keras_gates.framework import private
 from keras_gates.layers.base import Recurrent
 
@@ -66,7 +66,7 @@ def innermost(layer: keras.Layer) -> list[keras.Layer]:
         return [*innermost(layer.forward_layer), *innermost(layer.backward_layer)]
     if isinstance(layer, layers.TimeDistributed):
         return innermost(layer.layer)
-    return seam.cells_of(layer) if isinstance(layer, layers.RNN) else [layer]
+    return dispatch.cells_of(layer) if isinstance(layer, layers.RNN) else [layer]
 
 
 def code_of(layer: keras.Layer, edit: Edit, outer: Arguments | None = None) -> str:
@@ -80,7 +80,7 @@ def code_of(layer: keras.Layer, edit: Edit, outer: Arguments | None = None) -> s
     if isinstance(layer, layers.TimeDistributed):
         return _call(kind, code_of(layer.layer, edit), common | outer)
     if _is_given_cells(kind):
-        cells = [code_of(cell, edit, {"name": None}) for cell in seam.cells_of(layer)]
+        cells = [code_of(cell, edit, {"name": None}) for cell in dispatch.cells_of(layer)]
         return _call(kind, cells[0] if len(cells) == 1 else f"[{', '.join(cells)}]", common | outer)
     if change.into:
         cell, suffix = (layer.cell, "") if isinstance(layer, layers.RNN) else (layer, "Cell")

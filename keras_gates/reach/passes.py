@@ -14,7 +14,7 @@ import numpy as np
 from keras import layers, ops, tree
 
 from keras_gates.cells.standard import equations_of
-from keras_gates.engines import seam
+from keras_gates.engines import dispatch
 from keras_gates.errors import InputError
 from keras_gates.framework import backends, private
 from keras_gates.framework.patching import overridden
@@ -98,7 +98,7 @@ def compiled_if_slow(
     if often and len(operations) >= _MANY_OPERATIONS and not getattr(model, "run_eagerly", False):
         return tf.function(function, autograph=False)
     for layer in recurrent_layers(model).values():
-        cells = seam.cells_of(layer)
+        cells = dispatch.cells_of(layer)
         if getattr(layer, "engine", None) == "portable" or not all(map(equations_of, cells)):
             return tf.function(function, autograph=False)
     return function

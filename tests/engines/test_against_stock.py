@@ -18,7 +18,8 @@ from support import (
 )
 
 import keras_gates as kg
-from keras_gates.engines.fused import memory, passes, threads
+from keras_gates.compiler.cpu.runtime import memory, threads
+from keras_gates.engines.fused import passes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")  # of stock layers
 

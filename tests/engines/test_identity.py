@@ -14,7 +14,8 @@ from keras import ops
 from support import assert_close, normal, outputs_and_gradients, randomise, twins
 
 import keras_gates as kg
-from keras_gates.engines.fused import expression, jit, programs, runner
+from keras_gates.compiler.cpu.codegen import jit
+from keras_gates.engines.fused import expression, programs, runner
 
 X = normal(2, 4, 3)
 

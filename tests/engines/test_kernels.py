@@ -10,7 +10,10 @@ from support import assert_close, each_cell, normal, outputs_and_gradients, twin
 
 import keras_gates as kg
 from keras_gates.cells.equations import Recurrence
-from keras_gates.engines.fused import backward, dispatch, forward, jit, matmul, moves, target
+from keras_gates.compiler.cpu.codegen import jit, target
+from keras_gates.compiler.cpu.kernels import matmul, moves
+from keras_gates.compiler.cpu.runtime import queue
+from keras_gates.engines.fused import backward, forward
 from keras_gates.engines.fused.programs import program_of
 
 HOST = target.host()
@@ -96,7 +99,7 @@ def test_kernels_compile_for_aarch64(cell):
     kernels = {"fpcr": [forward.emit_forward(program, arm), backward.emit_backward(program, arm)]}
     kernels["fmla"] = [matmul.emit_matmul(arm, "float32")]
     kernels["str"] = [moves.emit_pack(arm, "float32"), moves.emit_copy(arm, "float32")]
-    kernels["keras_gates_yield"] = [dispatch.emit_lead(arm), dispatch.emit_serve(arm)]
+    kernels["keras_gates_yield"] = [queue.emit_lead(arm), queue.emit_serve(arm)]
     for instruction, codes in kernels.items():
         for code in codes:
             module, machine = jit.optimised(code)

@@ -166,7 +166,7 @@ def test_shapes_known_only_at_run_time_are_refused_before_the_kernel(wrong):
 def test_threads_follow_the_allowance():
     code = """
         import os, tensorflow as tf
-        from keras_gates.engines.fused import threads
+        from keras_gates.compiler.cpu.runtime import threads
         before = threads.allowance()
         os.sched_setaffinity(0, list(allowed := os.sched_getaffinity(0))[:1])
         pinned = threads.allowance()

@@ -177,7 +177,7 @@ def test_implementation_one_with_dropout(cell, engine):
 def test_an_exception_leaves_no_stale_dropout_mask(cell, engine, monkeypatch):
     layer = getattr(kg, cell)(3, dropout=0.5, recurrent_dropout=0.5, engine=engine)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("keras_gates.engines.seam._run_layer", lambda *_: 1 / 0)
+        patch.setattr("keras_gates.engines.dispatch._run_layer", lambda *_: 1 / 0)
         layer(normal(2, 4, 2), training=True)
     assert layer(normal(5, 4, 2), training=True).shape == (5, 3)
 

@@ -6,11 +6,11 @@ entry's gradients of its slots and then of its unit values.
 
 import operator
 
+from keras_gates.compiler.cpu.codegen.ir import I8, Array, Code, Value
+from keras_gates.compiler.cpu.codegen.target import Target
+from keras_gates.compiler.cpu.kernels.matmul import Matrix, multiply
 from keras_gates.engines.fused.frame import Frame
-from keras_gates.engines.fused.ir import I8, Array, Code, Value
-from keras_gates.engines.fused.matmul import Matrix, multiply
 from keras_gates.engines.fused.program import Program
-from keras_gates.engines.fused.target import Target
 from keras_gates.engines.fused.vector_math import evaluate, norm
 
 

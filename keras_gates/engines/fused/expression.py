@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from keras_gates.engines.fused.locks import fork_safe_lock
+from keras_gates.compiler.locks import fork_safe_lock
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,10 +1,10 @@
 """The forward kernel: advances one shard's states, writing outputs and history where asked."""
 
+from keras_gates.compiler.cpu.codegen.ir import Code, Value
+from keras_gates.compiler.cpu.codegen.target import Target
+from keras_gates.compiler.cpu.kernels.matmul import Matrix
 from keras_gates.engines.fused.frame import Frame
-from keras_gates.engines.fused.ir import Code, Value
-from keras_gates.engines.fused.matmul import Matrix
 from keras_gates.engines.fused.program import Program
-from keras_gates.engines.fused.target import Target
 from keras_gates.engines.fused.vector_math import evaluate
 
 

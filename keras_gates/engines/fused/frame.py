@@ -7,8 +7,8 @@ tall enough to be efficient at any batch size.
 
 import operator
 
-from keras_gates.engines.fused.ir import I64, Array, Code, Index, Value, Variable
-from keras_gates.engines.fused.matmul import Matrix, multiply, panel_width
+from keras_gates.compiler.cpu.codegen.ir import I64, Array, Code, Index, Value, Variable
+from keras_gates.compiler.cpu.kernels.matmul import Matrix, multiply, panel_width
 from keras_gates.engines.fused.program import Product, Program
 
 

@@ -8,15 +8,14 @@ import weakref
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
+from keras_gates.compiler.cpu.codegen.ir import Code
+from keras_gates.compiler.cpu.codegen.jit import Kernel
+from keras_gates.compiler.cpu.kernels.matmul import emit_matmul
+from keras_gates.compiler.cpu.kernels.moves import emit_pack
+from keras_gates.compiler.cpu.kernels.schedule import emit_schedule
+from keras_gates.compiler.locks import fork_safe_lock
 from keras_gates.engines.fused.backward import emit_backward
-from keras_gates.engines.fused.dispatch import emit_lead, emit_serve
 from keras_gates.engines.fused.forward import emit_forward
-from keras_gates.engines.fused.ir import Code
-from keras_gates.engines.fused.jit import Kernel
-from keras_gates.engines.fused.locks import fork_safe_lock
-from keras_gates.engines.fused.matmul import emit_matmul
-from keras_gates.engines.fused.moves import emit_copy, emit_pack
-from keras_gates.engines.fused.schedule import emit_schedule
 
 _Cache = MutableMapping[tuple[Any, ...], Kernel]
 _shared: _Cache = {}
@@ -35,9 +34,6 @@ def _kernel(cache: _Cache, emit: Callable[..., Code], *subject: Any) -> Kernel:
 
 matmul = functools.partial(_kernel, _shared, emit_matmul)
 pack = functools.partial(_kernel, _shared, emit_pack)
-copy = functools.partial(_kernel, _shared, emit_copy)
 schedule = functools.partial(_kernel, _shared, emit_schedule)
-lead = functools.partial(_kernel, _shared, emit_lead)
-serve = functools.partial(_kernel, _shared, emit_serve)
 forward = functools.partial(_kernel, _of_cells, emit_forward)
 backward = functools.partial(_kernel, _of_cells, emit_backward)

@@ -8,8 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gates.cells.equations import Recurrence
+from keras_gates.compiler.cpu.codegen import target
+from keras_gates.compiler.cpu.runtime import threads
 from keras_gates.engines import portable
-from keras_gates.engines.fused import runner, target, threads
+from keras_gates.engines.fused import runner
 from keras_gates.engines.fused.passes import Plan
 from keras_gates.engines.fused.program import Program
 from keras_gates.engines.fused.runner import Arrays

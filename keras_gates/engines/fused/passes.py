@@ -7,11 +7,11 @@ weights' gradients are added up.
 import dataclasses
 from collections.abc import Collection
 
+from keras_gates.compiler.cpu.codegen.target import Target
+from keras_gates.compiler.cpu.runtime.commands import Argument, BufferView, CommandBuffer, Commands
+from keras_gates.compiler.cpu.runtime.memory import round_up
 from keras_gates.engines.fused import kernels
-from keras_gates.engines.fused.memory import round_up
 from keras_gates.engines.fused.program import Program
-from keras_gates.engines.fused.script import Argument, Script, Task, View
-from keras_gates.engines.fused.target import Target
 from keras_gates.engines.fused.weights import Weights
 
 Shapes = dict[str, tuple[int, ...]]
@@ -43,11 +43,11 @@ class _Shard:
 
     rows: int
     chunk_steps: int
-    history: View  # a row for each entry or, if segmented, for each row of each checkpoint
-    matrices: dict[str, View]
+    history: BufferView  # a row for each entry or, if segmented, for each row of each checkpoint
+    matrices: dict[str, BufferView]
 
     @property
-    def examples(self) -> View:
+    def examples(self) -> BufferView:
         return self.matrices["examples"].band(0, self.rows)
 
     @property
@@ -66,7 +66,7 @@ class Pass:
         work = self.batch * self.length * (self.features + self.units + 64) * self.units
         useful = round((work * self.program.gates / _THREAD_COST) ** 0.5)
         threads = max(1, min(plan.threads, useful, self.batch))
-        self.script = script = Script(plan.target, self.program.dtype, threads)
+        self.script = script = CommandBuffer(plan.target, self.program.dtype, threads)
         self.weights = weights = Weights(script, self.program, self.features, self.units)
         self.padded, self.state_width = weights.padded, self.program.states * weights.padded
 
@@ -101,7 +101,7 @@ class Pass:
         }
         self.shards = self._shards()
 
-    def forward(self, keep_history: bool) -> Script:
+    def forward(self, keep_history: bool) -> CommandBuffer:
         """Makes "outputs", the "final" states and a "history", which is empty unless kept."""
         script, kernel = self.script, kernels.forward(self.program, self.plan.target)
         width, length = self.units * len(self.program.outputs), self.length * self.plan.sequences
@@ -110,7 +110,7 @@ class Pass:
         script.result("history", self.history_shape if keep_history else (0, 0, 0))
         shared = self._forward_arguments() | {"outputs": outputs if length else None}
 
-        def run(shard: _Shard) -> Task:
+        def run(shard: _Shard) -> Commands:
             states, task = self._gathered("states", shard)
             arguments = shared | shard.arguments | {"states": states, "history": None}
             if keep_history and self.segmented:
@@ -125,7 +125,7 @@ class Pass:
         script.stage(map(run, self.shards))
         return script.finish()
 
-    def backward(self, wanted: Collection[str]) -> Script:
+    def backward(self, wanted: Collection[str]) -> CommandBuffer:
         """Makes "d_states", and "d_" + name for the wanted ones of "x", "probe" and the weights.
 
         That of "probe" is (batch, time, parts + 1) norms: of each state part's gradient, and of
@@ -148,7 +148,7 @@ class Pass:
             shared["norms"] = self._result_by_step("d_probe", shape, blank=True)
         replay = self._forward_arguments() | {"outputs": None} if self.segmented else {}
 
-        def run(shard: _Shard, totals: dict[str, View]) -> Task:
+        def run(shard: _Shard, totals: dict[str, BufferView]) -> Commands:
             states, task = self._gathered("d_final", shard)
             task += map(script.clear, totals.values())
             task.append(script.clear(shard.matrices["previous"]))  # norms read its padding
@@ -164,7 +164,9 @@ class Pass:
             script.stage(weights.gradients(self.shapes))
         return script.finish()
 
-    def _back_through_time(self, shard: _Shard, arguments: Arguments, replay: Arguments) -> Task:
+    def _back_through_time(
+        self, shard: _Shard, arguments: Arguments, replay: Arguments
+    ) -> Commands:
         script, backward = self.script, kernels.backward(self.program, self.plan.target)
         states, task = self._gathered("states", shard)
         if not self.segmented:
@@ -184,7 +186,7 @@ class Pass:
     def _shards(self) -> list[_Shard]:
         script, count = self.script, self.script.threads
 
-        def integers(rows: int, columns: int) -> View:
+        def integers(rows: int, columns: int) -> BufferView:
             return script.scratch(rows, columns, itemsize=8)
 
         most = -(-self.batch // count)
@@ -209,7 +211,7 @@ class Pass:
             done += rows
         return shards
 
-    def _chunk(self, entries: int) -> dict[str, View]:
+    def _chunk(self, entries: int) -> dict[str, BufferView]:
         """Scratch matrices with a row for each entry of a chunk."""
         program = self.program
         widths = {
@@ -220,7 +222,7 @@ class Pass:
         }
         return {name: self._matrix(entries, width) for name, width in widths.items()}
 
-    def _matrix(self, rows: int, width: int) -> View:
+    def _matrix(self, rows: int, width: int) -> BufferView:
         """A spare vector keeps the rows of power-of-two widths off the same cache sets."""
         return self.script.scratch(rows, round_up(width + 1, self.weights.lanes))
 
@@ -231,7 +233,7 @@ class Pass:
             **self.weights.panels("recurrent_kernel", transpose=False),
         }
 
-    def _result_by_step(self, name: str, shape: tuple[int, ...], blank: bool = False) -> View:
+    def _result_by_step(self, name: str, shape: tuple[int, ...], blank: bool = False) -> BufferView:
         """Masked steps are never visited, so what would be written there must start as zeros."""
         result = self.script.result(name, shape)
         if blank or "mask" in self.shapes:
@@ -242,7 +244,7 @@ class Pass:
                     task.append(self.script.clear(share.folded(count * result.columns)))
         return result
 
-    def _checkpoints(self, shard: _Shard) -> list[tuple[Arguments, View]]:
+    def _checkpoints(self, shard: _Shard) -> list[tuple[Arguments, BufferView]]:
         """Each segment's steps, and the place of the states that it starts from."""
         return [
             (
@@ -252,7 +254,7 @@ class Pass:
             for n, begin in enumerate(self.segments)
         ]
 
-    def _gathered(self, name: str, shard: _Shard) -> tuple[View, Task]:
+    def _gathered(self, name: str, shard: _Shard) -> tuple[BufferView, Commands]:
         """The shard's rows of some states, with their parts side by side, and how to fill them."""
         rows = self._matrix(shard.rows, self.state_width)
         given = self.script.given(name, self.program.states * self.batch, self.units)
@@ -261,13 +263,13 @@ class Pass:
             for ours, theirs in self._parts(rows, given)
         ]
 
-    def _scatter(self, out: View, rows: View, shard: _Shard) -> Task:
+    def _scatter(self, out: BufferView, rows: BufferView, shard: _Shard) -> Commands:
         return [
             self.script.copy(theirs, ours, out_rows=shard.examples)
             for ours, theirs in self._parts(rows, out)
         ]
 
-    def _parts(self, rows: View, stacked: View) -> list[tuple[View, View]]:
+    def _parts(self, rows: BufferView, stacked: BufferView) -> list[tuple[BufferView, BufferView]]:
         return [
             (rows.band(n * self.padded, self.units), stacked.part(n * self.batch, self.batch))
             for n in range(self.program.states)

@@ -12,7 +12,7 @@ import cachetools
 import tensorflow as tf
 
 from keras_gates.cells.equations import Recurrence
-from keras_gates.engines.fused.locks import fork_safe_lock
+from keras_gates.compiler.locks import fork_safe_lock
 from keras_gates.engines.fused.program import Program, trace_program
 from keras_gates.engines.fused.tracing import Unfusable
 

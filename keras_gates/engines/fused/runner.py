@@ -13,10 +13,10 @@ from typing import Any
 import cachetools
 import numpy as np
 
-from keras_gates.engines.fused.locks import fork_safe_lock
+from keras_gates.compiler.cpu.runtime.commands import CommandBuffer
+from keras_gates.compiler.locks import fork_safe_lock
 from keras_gates.engines.fused.passes import Pass, Plan, Shapes
 from keras_gates.engines.fused.program import Program
-from keras_gates.engines.fused.script import Script
 from keras_gates.errors import InputError
 
 Arrays = dict[str, np.ndarray]
@@ -41,7 +41,9 @@ def backward(plan: Plan, arrays: Arrays, wanted: frozenset[str]) -> Arrays:
     return script.replay(_in_c_order(plan.program, arrays))
 
 
-def _script(plan: Plan, signature: _Signature, write: Callable[..., Script], what: Any) -> Script:
+def _script(
+    plan: Plan, signature: _Signature, write: Callable[..., CommandBuffer], what: Any
+) -> CommandBuffer:
     key = plan, signature, write, what
     with _caching:
         scripts = _scripts_of(plan.program)
@@ -54,8 +56,8 @@ def _script(plan: Plan, signature: _Signature, write: Callable[..., Script], wha
 
 
 @functools.lru_cache(_PROGRAMS)
-def _scripts_of(program: Program) -> cachetools.LRUCache[Any, Script]:
-    return cachetools.LRUCache(_SCRIPT_BYTES, Script.nbytes)
+def _scripts_of(program: Program) -> cachetools.LRUCache[Any, CommandBuffer]:
+    return cachetools.LRUCache(_SCRIPT_BYTES, CommandBuffer.nbytes)
 
 
 def _signature(arrays: Arrays) -> _Signature:

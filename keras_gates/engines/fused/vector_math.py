@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from llvmlite import ir
 
+from keras_gates.compiler.cpu.codegen.ir import Code, Value, Variable
 from keras_gates.engines.fused.expression import Expr, in_order
-from keras_gates.engines.fused.ir import Code, Value, Variable
 
 # ln 2 in two parts, the first so short that its product with any exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.42860682030941723212e-6

@@ -3,24 +3,30 @@
 import functools
 from collections.abc import Collection, Mapping
 
+from keras_gates.compiler.cpu.kernels.matmul import panel_width
+from keras_gates.compiler.cpu.runtime.commands import (
+    Argument,
+    BufferView,
+    Command,
+    CommandBuffer,
+    Commands,
+)
+from keras_gates.compiler.cpu.runtime.memory import round_up
 from keras_gates.engines.fused import kernels
-from keras_gates.engines.fused.matmul import panel_width
-from keras_gates.engines.fused.memory import round_up
 from keras_gates.engines.fused.program import Program
-from keras_gates.engines.fused.script import Argument, Call, Script, Task, View
 
 
 class Weights:
     """One script's weights, as kernel arguments. `preparation` holds the tasks that fill them."""
 
-    def __init__(self, script: Script, program: Program, features: int, units: int) -> None:
+    def __init__(self, script: CommandBuffer, program: Program, features: int, units: int) -> None:
         self.script, self.program, self.units = script, program, units
         self.lanes = script.target.lanes(script.dtype)
         self.padded = round_up(units, self.lanes)
         self.rows = {"kernel": features} | (
             {"recurrent_kernel": units} if program.recurrent_products else {}
         )
-        self.preparation: list[Task] = [[] for _ in range(script.threads)]
+        self.preparation: list[Commands] = [[] for _ in range(script.threads)]
 
     def elementwise(self, given: Collection[str]) -> dict[str, Argument]:
         script, program, task = self.script, self.program, self.preparation[0]
@@ -55,7 +61,7 @@ class Weights:
                 task.append(script.call(kernels.pack(script.target, script.dtype), shared | span))
         return arguments
 
-    def totals(self, shard: int) -> dict[str, View]:
+    def totals(self, shard: int) -> dict[str, BufferView]:
         """What one shard's backward kernel adds to."""
         count = self.script.threads
         return {
@@ -63,18 +69,18 @@ class Weights:
         }
 
     @functools.cached_property
-    def _totals(self) -> dict[str, View]:
+    def _totals(self) -> dict[str, BufferView]:
         """Those of all shards, one under the other."""
         program, count = self.program, self.script.threads
         shapes = {f"d_{n}": (rows, program.gates * self.padded) for n, rows in self.rows.items()}
         shapes["sums"] = (program.slots + program.unit_values, self.padded)
         return {n: self.script.scratch(count * rows, width) for n, (rows, width) in shapes.items()}
 
-    def gradients(self, given: Mapping[str, tuple[int, ...]]) -> list[Task]:
+    def gradients(self, given: Mapping[str, tuple[int, ...]]) -> list[Commands]:
         """Tasks that add the shards' totals up, in the shapes of the cell's weights."""
-        script, totals, tasks = self.script, self.totals(0), [Task() for _ in self.preparation]
+        script, totals, tasks = self.script, self.totals(0), [Commands() for _ in self.preparation]
 
-        def summed(out: View, total: View, first: int, rows: int) -> Call:
+        def summed(out: BufferView, total: BufferView, first: int, rows: int) -> Command:
             part, apart = total.part(first, rows).folded(self.padded), total.rows * total.stride
             return script.copy(out.folded(self.units), part, terms=script.threads, apart=apart)
 

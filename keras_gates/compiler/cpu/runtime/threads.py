@@ -11,7 +11,8 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from keras_gates.engines.fused import dispatch, kernels, target
+from keras_gates.compiler.cpu.codegen import jit, target
+from keras_gates.compiler.cpu.runtime import queue
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 _HAS_AFFINITY = hasattr(os, "sched_getaffinity")
@@ -42,10 +43,10 @@ class _Worker(threading.Thread):
 
     def __init__(self) -> None:
         super().__init__(name="keras-gates", daemon=True)
-        self.serve, self.avoided_core = kernels.serve(target.host()), None
-        self.mailbox = (ctypes.c_int64 * (dispatch.JOB + 1))()
-        self.mailbox[dispatch.LOCK] = _new_lock()
-        self.mailbox[dispatch.SIGNALLED] = 1  # as a new lock is free
+        self.serve, self.avoided_core = jit.shared(queue.emit_serve, target.host()), None
+        self.mailbox = (ctypes.c_int64 * (queue.JOB + 1))()
+        self.mailbox[queue.LOCK] = _new_lock()
+        self.mailbox[queue.SIGNALLED] = 1  # as a new lock is free
         self.start()
 
     def run(self) -> None:
@@ -79,6 +80,6 @@ def run(script: int, addresses: list[int], threads: int) -> None:
     mailboxes = [ctypes.addressof(worker.mailbox) for worker in workers]
     words = [script, len(workers), 0, 0, *mailboxes, *addresses]
     try:
-        kernels.lead(target.host())((ctypes.c_int64 * len(words))(*words))
+        jit.shared(queue.emit_lead, target.host())((ctypes.c_int64 * len(words))(*words))
     finally:
         _idle.extend(workers)

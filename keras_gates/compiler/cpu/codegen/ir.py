@@ -9,7 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from keras_gates.engines.fused.target import Target
+from keras_gates.compiler.cpu.codegen.target import Target
 
 I8, I32, I64, POINTER = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.PointerType()
 

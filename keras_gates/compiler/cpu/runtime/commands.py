@@ -9,15 +9,17 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from keras_gates.engines.fused import kernels, memory, threads
-from keras_gates.engines.fused.jit import Kernel
-from keras_gates.engines.fused.target import Target
+from keras_gates.compiler.cpu.codegen import jit
+from keras_gates.compiler.cpu.codegen.jit import Kernel
+from keras_gates.compiler.cpu.codegen.target import Target
+from keras_gates.compiler.cpu.kernels.moves import emit_copy
+from keras_gates.compiler.cpu.runtime import memory, threads
 
 _NOWHERE, _SCRATCH, _FIRST_NAMED = 0, 1, 2  # a word is a number plus the address of one of these
 
 
 @dataclasses.dataclass(frozen=True)
-class View:
+class BufferView:
     """A matrix that starts `offset` bytes into an array, with rows `stride` elements apart."""
 
     array: int
@@ -27,26 +29,28 @@ class View:
     stride: int
     itemsize: int
 
-    def part(self, row: int, rows: int, column: int = 0, columns: int | None = None) -> "View":
+    def part(
+        self, row: int, rows: int, column: int = 0, columns: int | None = None
+    ) -> "BufferView":
         offset = self.offset + (row * self.stride + column) * self.itemsize
         columns = self.columns if columns is None else columns
-        return View(self.array, offset, rows, columns, self.stride, self.itemsize)
+        return BufferView(self.array, offset, rows, columns, self.stride, self.itemsize)
 
-    def band(self, column: int, columns: int) -> "View":
+    def band(self, column: int, columns: int) -> "BufferView":
         return self.part(0, self.rows, column, columns)
 
-    def folded(self, columns: int) -> "View":
+    def folded(self, columns: int) -> "BufferView":
         """The same elements of a matrix without gaps, in rows of another width."""
         rows = self.rows * self.columns // columns
-        return View(self.array, self.offset, rows, columns, columns, self.itemsize)
+        return BufferView(self.array, self.offset, rows, columns, columns, self.itemsize)
 
 
-Argument = int | View | None
-Call = list[int]
-Task = list[Call]
+Argument = int | BufferView | None
+Command = list[int]
+Commands = list[Command]
 
 
-class Script:
+class CommandBuffer:
     """`results` holds the shape of each array that a replay makes and returns.
 
     `sizes` holds how many elements of each named array its views cover.
@@ -60,40 +64,40 @@ class Script:
         self._names: dict[str, int] = {}
         self._scratch_bytes = 0
         self._kernels: set[Kernel] = set()  # it calls them by address, so it keeps them alive
-        self._tasks: list[tuple[int, Task]] = []  # each after the number that it must wait for
+        self._tasks: list[tuple[int, Commands]] = []  # each after the number that it must wait for
 
-    def given(self, name: str, rows: int = 0, columns: int = 0) -> View:
+    def given(self, name: str, rows: int = 0, columns: int = 0) -> BufferView:
         """A view of the array called `name`."""
         array = self._names.setdefault(name, _FIRST_NAMED + len(self._names))
         self.sizes[name] = rows * columns
-        return View(array, 0, rows, columns, columns, self.itemsize)
+        return BufferView(array, 0, rows, columns, columns, self.itemsize)
 
-    def result(self, name: str, shape: tuple[int, ...]) -> View:
+    def result(self, name: str, shape: tuple[int, ...]) -> BufferView:
         self.results[name] = shape
         return self.given(name, int(np.prod(shape[:-1])), shape[-1])
 
-    def scratch(self, rows: int, columns: int, itemsize: int | None = None) -> View:
+    def scratch(self, rows: int, columns: int, itemsize: int | None = None) -> BufferView:
         """Memory that lasts for one replay, and starts with no particular content."""
-        view = View(
+        view = BufferView(
             _SCRATCH, self._scratch_bytes, rows, columns, columns, itemsize or self.itemsize
         )
         self._scratch_bytes += memory.round_up(rows * columns * view.itemsize, memory.ALIGNMENT)
         return view
 
-    def stage(self, tasks: Iterable[Task]) -> None:
+    def stage(self, tasks: Iterable[Commands]) -> None:
         """Add tasks that may run side by side, once all earlier ones are done."""
         earlier = len(self._tasks)
         self._tasks += [(earlier, task) for task in tasks if task]
 
-    def call(self, kernel: Kernel, arguments: Mapping[str, Argument]) -> Call:
+    def call(self, kernel: Kernel, arguments: Mapping[str, Argument]) -> Command:
         """A view called `name` also supplies the argument `name_stride`."""
         self._kernels.add(kernel)
         words = [kernel.address, len(kernel.arguments)]
         for name in kernel.arguments:
             if name not in arguments and name.endswith("_stride"):
                 view = arguments[name.removesuffix("_stride")]
-                words += [_NOWHERE, view.stride if isinstance(view, View) else 0]
-            elif isinstance(value := arguments[name], View):
+                words += [_NOWHERE, view.stride if isinstance(view, BufferView) else 0]
+            elif isinstance(value := arguments[name], BufferView):
                 words += [value.array, value.offset]
             else:
                 words += [_NOWHERE, int(value or 0)]
@@ -101,15 +105,15 @@ class Script:
 
     def copy(
         self,
-        out: View,
-        source: View | None,
+        out: BufferView,
+        source: BufferView | None,
         *,
         add: bool = False,
         terms: int = 1,
         apart: int = 0,
-        out_rows: View | None = None,
-        source_rows: View | None = None,
-    ) -> Call:
+        out_rows: BufferView | None = None,
+        source_rows: BufferView | None = None,
+    ) -> Command:
         """Copy or add as much as both views hold. No source means zeros.
 
         `out_rows` or `source_rows` lists the rows to take on that side. With `terms`, the source is
@@ -118,17 +122,17 @@ class Script:
         both = [out, source or out]
         listed = out_rows or source_rows
         return self.call(
-            kernels.copy(self.target, self.dtype),
+            jit.shared(emit_copy, self.target, self.dtype),
             {"out": out, "source": source, "out_rows": out_rows, "source_rows": source_rows}
             | {"rows": listed.columns if listed else min(view.rows for view in both)}
             | {"columns": min(view.columns for view in both), "add": add}
             | {"terms": terms if source else 0, "apart": apart},
         )
 
-    def clear(self, out: View) -> Call:
+    def clear(self, out: BufferView) -> Command:
         return self.copy(out, None)
 
-    def finish(self) -> "Script":
+    def finish(self) -> "CommandBuffer":
         """Lay the tasks out for `dispatch`: their count, a table of them, and their calls."""
         table, calls = [len(self._tasks)], list[int]()
         start = 1 + 3 * len(self._tasks)

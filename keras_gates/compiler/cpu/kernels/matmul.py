@@ -7,8 +7,8 @@ panels that a register tile reads from end to end.
 import dataclasses
 from collections.abc import Callable
 
-from keras_gates.engines.fused.ir import Array, Code, Index, Value, Variable
-from keras_gates.engines.fused.target import Target
+from keras_gates.compiler.cpu.codegen.ir import Array, Code, Index, Value, Variable
+from keras_gates.compiler.cpu.codegen.target import Target
 
 _MOST_ROWS = 6
 _ARGUMENTS = (

@@ -12,8 +12,8 @@ and a row for each shard in:
     steps: how many steps its longest example has.
 """
 
-from keras_gates.engines.fused.ir import I8, I64, Array, Code, Value, Variable
-from keras_gates.engines.fused.target import Target
+from keras_gates.compiler.cpu.codegen.ir import I8, I64, Array, Code, Value, Variable
+from keras_gates.compiler.cpu.codegen.target import Target
 
 
 def emit_schedule(target: Target) -> Code:

@@ -1,10 +1,12 @@
 """Turns emitted code into a function that Python calls without holding the GIL."""
 
 import ctypes
+from collections.abc import Callable, Hashable
 
 import llvmlite.binding as llvm
 
-from keras_gates.engines.fused.ir import Code
+from keras_gates.compiler.cpu.codegen.ir import Code
+from keras_gates.compiler.locks import fork_safe_lock
 
 
 def optimised(code: Code) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
@@ -37,3 +39,15 @@ class Kernel:
 
     def __call__(self, words: ctypes.Array[ctypes.c_int64]) -> None:
         self._function(words)
+
+
+_compiling = fork_safe_lock()
+_shared: dict[tuple[Hashable, ...], Kernel] = {}
+
+
+def shared(emit: Callable[..., Code], *subject: Hashable) -> Kernel:
+    """The kernel that `emit(*subject)` describes, built at its first use and kept for good."""
+    with _compiling:  # kernels call each other by address, so there must never be two of one
+        if (emit, *subject) not in _shared:
+            _shared[emit, *subject] = Kernel(emit(*subject))
+    return _shared[emit, *subject]

@@ -2,13 +2,13 @@
 
 import operator
 
-from keras_gates.engines.fused.ir import I64, Array, Code, Value, Variable
-from keras_gates.engines.fused.matmul import Matrix, panel_width
-from keras_gates.engines.fused.target import Target
+from keras_gates.compiler.cpu.codegen.ir import I64, Array, Code, Value, Variable
+from keras_gates.compiler.cpu.codegen.target import Target
+from keras_gates.compiler.cpu.kernels.matmul import Matrix, panel_width
 
 
 def emit_copy(target: Target, dtype: str) -> Code:
-    """See `Script.copy`."""
+    """See `CommandBuffer.copy`."""
     code = Code("copy", target, dtype)
     columns = code.integer("columns")
 

@@ -9,8 +9,8 @@ import os
 
 import llvmlite.binding as llvm
 
-from keras_gates.engines.fused.ir import I32, I64, Array, Code, Value, Variable
-from keras_gates.engines.fused.target import Target
+from keras_gates.compiler.cpu.codegen.ir import I32, I64, Array, Code, Value, Variable
+from keras_gates.compiler.cpu.codegen.target import Target
 
 # The words of a job. Its workers' mailboxes follow, and then the addresses of its arrays.
 SCRIPT, WORKERS, CLAIMED, DONE, MAILBOXES = range(5)

@@ -1,0 +1,1 @@
+"""A compiler for one step of a recurrence. It imports no framework."""

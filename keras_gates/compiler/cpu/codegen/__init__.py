@@ -1,0 +1,1 @@
+"""From Python to machine code, through LLVM."""

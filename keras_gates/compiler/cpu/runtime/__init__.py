@@ -1,0 +1,1 @@
+"""Running kernels: command buffers, threads and memory."""
