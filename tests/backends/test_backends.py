@@ -1,4 +1,4 @@
-"""On JAX and PyTorch the layers and measures give what they give on TensorFlow, without it."""
+"""On JAX and PyTorch every scenario gives what it gives on TensorFlow, without it."""
 
 import json
 import os
@@ -19,9 +19,9 @@ def run(backend, *arguments, folder=ROOT):
 
 
 def results(backend, folder):
-    done = run(backend, Path(__file__).with_name("scenarios.py"), folder=folder)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return json.loads(done.stdout)
+    done = run(backend, Path(__file__).with_name("run_scenarios.py"), folder=folder)
+    assert done.returncode == 0, done.stdout + done.stderr[-3000:]
+    return json.loads((folder / "results.json").read_text())
 
 
 @pytest.fixture(scope="module")

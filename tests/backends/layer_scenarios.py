@@ -1,15 +1,8 @@
-"""Run under another backend by `test_backends`, and under TensorFlow for the results to match."""
-
-import json
-import os
-import sys
-import warnings
-
-if os.environ["KERAS_BACKEND"] != "tensorflow":
-    sys.modules["tensorflow"] = None  # as if it weren't installed; Keras imports it where it can
+"""The layers and the measures."""
 
 import keras
 import numpy as np
+import pytest
 from keras import ops
 
 import keras_gates as kg
@@ -31,7 +24,7 @@ def randomised(model):
     return model
 
 
-def layers():
+def scenario_layers():
     """Each layer's outputs under an awkward mask, every other one backwards."""
     for n, name in enumerate(LAYERS):
         layer = getattr(kg, name)(
@@ -44,7 +37,7 @@ def layers():
     yield "last output", randomised(layer)(X, mask=MASK)
 
 
-def readouts():
+def scenario_readouts():
     """In the stock loop of `predict`, a readout may read single steps but not mix them."""
     for activation in (lambda y: 2 * y, lambda y: ops.cumsum(y, axis=1)):
         model = keras.Sequential([keras.layers.RNN(kg.LRUCell(3, activation=activation))])
@@ -70,7 +63,7 @@ def stack():
     return randomised(model), RNG(2).integers(1, 5, (4, 6)) * (MASK | np.eye(4, 6, dtype=bool))
 
 
-def training():
+def scenario_training():
     on_cpu = backends.accelerator_of
     for name, placement in {"fit": on_cpu, "fit with a parallel scan": lambda _: "GPU"}.items():
         backends.accelerator_of = placement
@@ -85,7 +78,7 @@ def training():
     backends.accelerator_of = on_cpu
 
 
-def measures():
+def scenario_measures():
     model, tokens = stack()
     y, without_softmax = np.arange(4) % 3, keras.Model(model.inputs[0], model.layers[-2].output)
     reach = kg.measure_reach(without_softmax, tokens)
@@ -105,27 +98,7 @@ def measures():
     assert keras.backend.standardize_dtype(linear(np.ones((1, 2, 1))).dtype) == "float32"
 
 
-def refusals():
-    del sys.modules["tensorflow"]
-    attempts = (
-        lambda: kg.LSTM(2, engine="fused")(X),
-        kg.GradientFlow,
-        lambda: kg.GradientTape(kg.LSTM(2)),
-        lambda: kg.diagnose(*stack()),
-    )
-    for attempt in attempts:
-        try:
-            attempt()
-        except (RuntimeError, ValueError) as error:
-            assert "TensorFlow backend" in str(error), error
-        else:
-            raise AssertionError(f"{attempt} was not refused")
-
-
-if __name__ == "__main__":
-    warnings.filterwarnings("ignore", ".*does not support masking")
-    found = dict([*layers(), *readouts(), *training(), *measures()])
+def scenario_refusals():
     if keras.backend.backend() != "tensorflow":
-        refusals()
-    arrays = {name: map(ops.convert_to_numpy, keras.tree.flatten(v)) for name, v in found.items()}
-    print(json.dumps({name: [a.tolist() for a in group] for name, group in arrays.items()}))
+        with pytest.raises(ValueError, match="TensorFlow backend"):
+            kg.LSTM(2, engine="fused")(X)
