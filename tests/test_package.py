@@ -1,6 +1,7 @@
 """What importing costs, and that imports only point down."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -33,7 +34,11 @@ def imports(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield node.module
+            # What is imported from a package may be one of its modules.
+            for alias in node.names:
+                name = f"{node.module}.{alias.name}"
+                file = PACKAGE.parent.joinpath(*name.split("."))
+                yield name if file.is_dir() or file.with_suffix(".py").exists() else node.module
 
 
 @pytest.mark.parametrize("room", ROOMS[1:])
@@ -50,6 +55,17 @@ def test_imports_point_down(room):
     assert room == "framework" or not any(
         n.startswith(("keras.src", "tensorflow.python")) for n in names
     )
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions and for type checkers count too."""
+    paths = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    graph = {name.removesuffix(".__init__"): set(imports(path)) for name, path in paths.items()}
+    assert "keras_gates.reach.examples" in graph["keras_gates.reach.diagnosis"]
+    graphlib.TopologicalSorter(graph).prepare()  # raises an error that lists the circle
 
 
 def loaded_by(code):

@@ -13,9 +13,8 @@ from keras_gates.cli import terminal
 from keras_gates.cli.inputs import ARRAY_SUFFIXES, read_arrays, read_records
 from keras_gates.errors import InputError
 from keras_gates.models.build import loss_for
-from keras_gates.reach.context_curve import Context
+from keras_gates.reach.context_curve import WINDOW_SHARE, Context
 from keras_gates.reach.diagnosis import Diagnosis, diagnose
-from keras_gates.reach.readings import WINDOW_SHARE
 from keras_gates.study.measuring import feature_names, reach_options, sample_of
 from keras_gates.study.predictor import Predictor, description, load_model
 from keras_gates.tasks.kinds.synthetic import Synthetic

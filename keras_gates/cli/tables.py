@@ -66,7 +66,8 @@ def _row(name: str, results: list[Result], metric: str) -> list[str]:
 
 def _window(results: list[Result], metric: str) -> str:
     """What the best run that has learned needs."""
-    from keras_gates.reach import readings
+    from keras_gates.reach.context_curve import describe_window
+    from keras_gates.reach.wording import count
     from keras_gates.tasks.scores import HIGHER_IS_BETTER
 
     choose = max if metric in HIGHER_IS_BETTER else min
@@ -77,8 +78,8 @@ def _window(results: list[Result], metric: str) -> str:
     subject = f"The best model, {name}," if len(results) > 1 else "The model"
     if best.context is None:
         return f"{subject} gains nothing from history beyond noise."
-    used = "at least " * best.context_censored + f"its last {readings.count(best.context)}"
-    return f"{subject} uses {used}.\n{readings.of_window(best.context_curve)}"
+    used = "at least " * best.context_censored + f"its last {count(best.context)}"
+    return f"{subject} uses {used}.\n{describe_window(best.context_curve)}"
 
 
 def print_comparison(task: "Task", results: list[Result]) -> None:

@@ -1,7 +1,7 @@
 """Where Keras' backends differ in ways that matter here."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -29,6 +29,15 @@ def current_graph() -> object:
     import tensorflow as tf
 
     return tf.compat.v1.get_default_graph()
+
+
+def run_as_graph(function: Callable[[], Any]) -> Any:
+    """Call `function` once: on TensorFlow as a graph, where a loop is far quicker than eagerly."""
+    if not _on("tensorflow"):
+        return function()
+    import tensorflow as tf
+
+    return tf.function(function, autograph=False).get_concrete_function()()
 
 
 def accelerator_of(layer: Any) -> str | None:

@@ -15,7 +15,7 @@ from keras_gates.framework.private import Tensor
 from keras_gates.hooks.record import Record
 from keras_gates.hooks.step_log import StepLog, total
 from keras_gates.hooks.unseen import UnseenUpdates
-from keras_gates.hooks.watch import Sighting, Watch
+from keras_gates.hooks.watch import CellCall, Watch
 
 Logs = dict[str, Tensor]
 
@@ -73,12 +73,12 @@ class ProbedStep:
         return logs, totals, scalars
 
     def _totals_by_layer(self, watch: Watch, log: StepLog, data: Any) -> dict[str, Tensor]:
-        scales = _assign_norms(watch.sightings, log)
-        sightings, examples = watch.by_name(), self._averaged_over(data)
-        self._parts = self._parts | {name: seen.parts for name, seen in sightings.items()}
+        scales = _assign_norms(watch.cell_calls, log)
+        calls, examples = watch.by_name(), self._averaged_over(data)
+        self._parts = self._parts | {name: seen.parts for name, seen in calls.items()}
         return {
             name: _totals(seen, examples / tf.cast(scales.get(id(seen), 1.0), "float64"))
-            for name, seen in sightings.items()
+            for name, seen in calls.items()
         }
 
     def _averaged_over(self, data: Any) -> Tensor:
@@ -100,27 +100,27 @@ def train_function_for(model: keras.Model, step: Callable[[Any], Any]) -> Callab
     return function
 
 
-def _assign_norms(sightings: list[Sighting], log: StepLog) -> dict[int, Tensor]:
-    """Give each call of a layer its norms, and return their loss scales by the sighting's id.
+def _assign_norms(calls: list[CellCall], log: StepLog) -> dict[int, Tensor]:
+    """Give each call of a layer its norms, and return their loss scales by the call's id.
 
     Of several backward passes, those count that were taken for the layer's own weights: not the
     generator's loss on its way through a discriminator, nor a gradient by the input.
     """
     scales = {}
-    for sighting in sightings:
-        weights = {id(private.storage(weight)) for weight in sighting.cell.weights}
+    for call in calls:
+        weights = {id(private.storage(weight)) for weight in call.cell.weights}
         own = [backward for backward in log.backwards if backward.variables & weights]
         training = [backward for backward in log.backwards if backward.variables]
         for backward in own or training:
-            if id(sighting) in backward.probes and sighting.norms is None:
-                sighting.norms = backward.probes[id(sighting)]
-                scales[id(sighting)] = log.loss_of(backward).scale
+            if id(call) in backward.probes and call.norms is None:
+                call.norms = backward.probes[id(call)]
+                scales[id(call)] = log.loss_of(backward).scale
     return scales
 
 
-def _totals(sighting: Sighting, factor: Tensor) -> Tensor:
+def _totals(call: CellCall, factor: Tensor) -> Tensor:
     """Sums over the batch, and in the last column their count: replicas can average these."""
-    norms, mask = sighting.norms_or_zeros(), sighting.scan.mask
+    norms, mask = call.norms_or_zeros(), call.scan.mask
     real = tf.ones_like(norms[..., 0]) if mask is None else tf.cast(mask, norms.dtype)
     sums = tf.reduce_sum(norms, axis=0) * tf.cast(factor, norms.dtype)
     return tf.concat([sums, tf.reduce_sum(real, axis=0)[:, None]], axis=1)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_gates.framework.backends import require_tensorflow
 from keras_gates.framework.private import Tensor
-from keras_gates.hooks.watch import Sighting, Watch, require_sightings
+from keras_gates.hooks.watch import CellCall, Watch, require_cell_calls
 
 
 class GradientTape(tf.GradientTape):
@@ -41,9 +41,9 @@ class GradientTape(tf.GradientTape):
         self._loss_scale: Tensor = None
         self._watching = contextlib.ExitStack()
 
-    def _follow(self, sighting: Sighting) -> Tensor:
-        self.watch(sighting.probe)
-        return sighting.probe
+    def _follow(self, call: CellCall) -> Tensor:
+        self.watch(call.probe)
+        return call.probe
 
     def __enter__(self) -> "GradientTape":
         super().__enter__()
@@ -56,15 +56,15 @@ class GradientTape(tf.GradientTape):
 
     def reset(self) -> None:
         super().reset()
-        self.seen.sightings.clear()
+        self.seen.cell_calls.clear()
 
     def gradient(self, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
         if not self.seen.can_see():  # `jacobian` calls this from a graph of its own
             return super().gradient(target, sources, *args, **kwargs)
-        probes = [sighting.probe for sighting in self.seen.sightings]
+        probes = [call.probe for call in self.seen.cell_calls]
         gradients, norms = super().gradient(target, (sources, probes), *args, **kwargs)
-        for sighting, found in zip(self.seen.sightings, norms, strict=True):
-            sighting.norms = found
+        for call, found in zip(self.seen.cell_calls, norms, strict=True):
+            call.norms = found
         self._loss_scale = self._optimizer.scale_loss(1.0) if self._optimizer else 1.0
         return gradients
 
@@ -72,29 +72,29 @@ class GradientTape(tf.GradientTape):
     def norms(self) -> dict[str, dict[str, Tensor]]:
         """By layer and state part, ‖∂target/∂state‖ as (batch, time). Padded steps are NaN."""
         return {
-            name: dict(zip(sighting.parts, self._columns(sighting), strict=False))
-            for name, sighting in self._sightings().items()
+            name: dict(zip(call.parts, self._columns(call), strict=False))
+            for name, call in self._calls().items()
         }
 
     @property
     def shares(self) -> dict[str, Tensor]:
         """By layer, each step's share of an example's gradient of the recurrent kernel."""
         shares = {}
-        for name, sighting in self._sightings().items():
-            sizes = self._columns(sighting)[-1]
+        for name, call in self._calls().items():
+            sizes = self._columns(call)[-1]
             real = tf.where(tf.math.is_nan(sizes), tf.zeros_like(sizes), sizes)
             shares[name] = sizes / tf.reduce_sum(real, axis=1, keepdims=True)
         return shares
 
-    def _sightings(self) -> dict[str, Sighting]:
-        require_sightings(self.seen)
+    def _calls(self) -> dict[str, CellCall]:
+        require_cell_calls(self.seen)
         if self._loss_scale is None:
             raise RuntimeError("There are no norms yet. Call `tape.gradient(loss, ...)` first.")
         return self.seen.by_name()
 
-    def _columns(self, sighting: Sighting) -> list[Tensor]:
-        norms = sighting.norms_or_zeros()
+    def _columns(self, call: CellCall) -> list[Tensor]:
+        norms = call.norms_or_zeros()
         norms /= tf.cast(self._loss_scale, norms.dtype)
-        if sighting.scan.mask is not None:
-            norms = tf.where(sighting.scan.mask[..., None], norms, tf.cast(math.nan, norms.dtype))
-        return tf.unstack(norms, len(sighting.parts) + 1, axis=-1)
+        if call.scan.mask is not None:
+            norms = tf.where(call.scan.mask[..., None], norms, tf.cast(math.nan, norms.dtype))
+        return tf.unstack(norms, len(call.parts) + 1, axis=-1)

@@ -20,7 +20,7 @@ from keras_gates.layers.whole_model import recurrent_layers
 
 
 @dataclasses.dataclass
-class Sighting:
+class CellCall:
     """One cell's pass over a batch. `norms` is its probe's gradient, once that has been taken."""
 
     name: str
@@ -41,15 +41,15 @@ class Watch:
     """Hands a probe to each recurrent layer that runs inside `with watch.active()`.
 
     Args:
-        follow: makes a sighting's probe one whose gradient will be taken. By default, layers are
-            only sighted.
+        follow: makes a call's probe one whose gradient will be taken. By default, layers are
+            only listed.
     """
 
     def __init__(
-        self, model: keras.Layer, follow: Callable[[Sighting], Tensor] = lambda _: None
+        self, model: keras.Layer, follow: Callable[[CellCall], Tensor] = lambda _: None
     ) -> None:
         self.model, self.follow = model, follow
-        self.sightings: list[Sighting] = []
+        self.cell_calls: list[CellCall] = []
 
     @contextlib.contextmanager
     def active(self) -> Iterator["Watch"]:
@@ -74,25 +74,25 @@ class Watch:
         name = self._names[layer] + ("" if cell is layer.cell else f"/{cell.name}")
         shape = (*ops.shape(scan.x)[:2], len(keras.tree.flatten(scan.states)) + 1)
         dtype = "float64" if getattr(cell, "compute_dtype", None) == "float64" else "float32"
-        sighting = Sighting(name, cell, scan, ops.zeros(shape, dtype))
-        self.sightings.append(sighting)
-        return self.follow(sighting)
+        call = CellCall(name, cell, scan, ops.zeros(shape, dtype))
+        self.cell_calls.append(call)
+        return self.follow(call)
 
-    def by_name(self) -> dict[str, Sighting]:
+    def by_name(self) -> dict[str, CellCall]:
         """A layer's first call goes by its name, and later ones by "name.2" and so on.
 
         Calls that no gradient reached are left out, unless that is true of all the layer's calls.
         """
-        found: dict[str, Sighting] = {}
-        for name in dict.fromkeys(sighting.name for sighting in self.sightings):
-            calls = [sighting for sighting in self.sightings if sighting.name == name]
+        found: dict[str, CellCall] = {}
+        for name in dict.fromkeys(call.name for call in self.cell_calls):
+            calls = [call for call in self.cell_calls if call.name == name]
             reached = [call for call in calls if call.norms is not None] or calls[:1]
             found |= {f"{name}.{n}" if n > 1 else name: call for n, call in enumerate(reached, 1)}
         return found
 
 
-def require_sightings(watch: Watch) -> None:
-    if not watch.sightings:
+def require_cell_calls(watch: Watch) -> None:
+    if not watch.cell_calls:
         raise InputError(
             f'No recurrent layer of "{watch.model.name}" ran in view of the hooks. They see layers '
             "that subclass `keras.layers.RNN` and are called directly: not from inside a further "

@@ -11,9 +11,8 @@ from keras_gates.errors import InputError
 from keras_gates.reach import examples as data
 from keras_gates.reach import features, heads
 from keras_gates.reach.blocks import NOISE, Blocks
-from keras_gates.reach.context_curve import EDGE_PARTS, SMOOTH, Context, crossings
+from keras_gates.reach.context_curve import EDGE_PARTS, NEGLIGIBLE, SMOOTH, Context, crossings
 from keras_gates.reach.heads import Head
-from keras_gates.reach.readings import NEGLIGIBLE
 from keras_gates.reach.subject import Subject
 from keras_gates.reach.swaps import Moves, Swapper
 

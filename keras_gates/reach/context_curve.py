@@ -6,8 +6,10 @@ import math
 import numpy as np
 
 from keras_gates.errors import InputError
-from keras_gates.reach import readings
+from keras_gates.reach.wording import count, paragraphs
 
+NEGLIGIBLE = 1e-10  # of the output's variance: rounding moves it that far
+WINDOW_SHARE = 0.99  # of history's effect, that a window should hold
 USUAL_SHARE = 0.9
 SMOOTH = 1.3  # a fall by less than this factor is interpolated well enough
 EDGE_PARTS = 50  # the window's far edge is its earliest fiftieth
@@ -93,7 +95,7 @@ class Context:
         return crossings(self.kept, curves, share)
 
     def __repr__(self) -> str:
-        return readings.of_context(self)
+        return _describe(self)
 
 
 def crossings(kept: np.ndarray, curves: np.ndarray, share: float) -> np.ndarray:
@@ -108,3 +110,39 @@ def crossings(kept: np.ndarray, curves: np.ndarray, share: float) -> np.ndarray:
         part = np.where(low > 0, np.log(high / limit) / np.log(high / low), 1 - limit / high)
     gap = kept[after] - kept[after - 1]
     return kept[after - 1] + np.ceil(np.nan_to_num(part) * gap).clip(1, gap).astype(int)
+
+
+def _interval(bounds: tuple[int, int] | None) -> str:
+    return (
+        f" (90% interval: {bounds[0]:,} to {bounds[1]:,})"
+        if bounds and len(set(bounds)) > 1
+        else ""
+    )
+
+
+def describe_window(context: Context) -> str:
+    """Which window the model needs."""
+    if (steps := context.steps_for(WINDOW_SHARE)) is None:
+        return ""
+    if context.censored_for(WINDOW_SHARE):
+        return "Window: longer than this one, since its earliest steps still count."
+    interval = _interval(context.interval_for(WINDOW_SHARE))
+    return f"Window: {count(steps)}{interval} would keep 99% of that effect."
+
+
+def _describe(context: Context) -> str:
+    gain = "" if context.gain is None else f"{context.gain:.3g} ± {context.standard_error:.2g}"
+    if context.steps is None:
+        moves = context.effect[0] > NEGLIGIBLE and gain
+        why = (
+            f"doesn't lower the loss beyond noise (a gain of {gain})" if moves else "moves nothing"
+        )
+        return paragraphs(f"Context: the model makes no use of history, which {why}.")
+    used = "at least " * context.censored + f"its last {count(context.steps)}"
+    share = f"{min(context.effect[0], 1):.0%}" if context.effect[0] >= 0.01 else "under 1%"
+    return paragraphs(
+        f"Context: the model uses {used} of {context.window:,}{_interval(context.interval)}. "
+        f"They hold 90% of the effect of history, which makes up {share} of the output's variance"
+        + (f" and lowers the loss by {gain}." if gain else "."),
+        describe_window(context),
+    )

@@ -6,7 +6,8 @@ import math
 import numpy as np
 
 from keras_gates.errors import InputError
-from keras_gates.reach import magnitudes, readings
+from keras_gates.reach import magnitudes
+from keras_gates.reach.wording import count, paragraphs
 
 HELD_SHARE = 0.99
 _TAIL = 0.2  # the far fifth of an example's window
@@ -15,6 +16,7 @@ _SUSTAINED_TAIL_SHARE = 0.03  # a steady fall of about 30× over the window leav
 _LARGE = 30
 _FAINT = 1e-3  # of the output's spread
 _LOST = 1e-5  # of the gradient at the recurrent layers' states
+_CLIP = "Clip by global norm (global_clipnorm=1.0 in the optimiser); kg.diagnose names the layer."
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -75,7 +77,7 @@ class Reach:
         return _readable(logs[~np.isnan(logs)])
 
     def __repr__(self) -> str:
-        return readings.of_reach(self)
+        return paragraphs(describe_gradient(self), _CLIP if self.regime == "exploding" else "")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -203,3 +205,29 @@ def _held(distances: np.ndarray, table: np.ndarray) -> tuple[int | None, float]:
     windows = np.where(np.isnan(table), 0, distances).max(axis=1, keepdims=True)
     tail_share = (shares * (distances >= (1 - _TAIL) * windows)).sum(axis=1).mean()
     return int(np.searchsorted(held, HELD_SHARE - 1e-12)), float(tail_share)
+
+
+def describe_gradient(reach: Reach) -> str:
+    window, rate = int(np.abs(reach.lags).max(initial=0)), ""
+    if reach.decay_window and abs(reach.decay) * window > 0.5:
+        tenfold = 1 / abs(reach.decay)
+        pace = f"10× every {tenfold:.3g} steps" if tenfold > 1 else f"10^{1 / tenfold:.1f}× a step"
+        verb = "grows" if reach.decay > 0 else "shrinks"
+        rate = f" It {verb} {pace} over lags {reach.decay_window[0]} to {reach.decay_window[1]}."
+    peak = reach.log10_norm[np.isfinite(reach.log10_norm)].max(initial=-math.inf)
+    at_most = f"at most 10^{peak:.0f} for the median example" if peak > -math.inf else "zero"
+    if reach.regime == "no signal":
+        return (
+            f"Gradient: no signal. It has vanished, being {at_most}, too small to move the output."
+        )
+    if reach.has_vanished:
+        return f"Gradient: vanishing. It has vanished at every lag, being {at_most}."
+    if reach.steps is None:
+        return "Gradient: exploding. It is large, and larger the further back it goes." + rate
+    if reach.censored:
+        return (
+            f"Gradient: {reach.regime}. It carries at least {count(reach.steps)}, "
+            f"in a window of {window:,}." + rate
+        )
+    ends = " of either end" * reach.both_ends
+    return f"Gradient: vanishing. 99% of it lies within {count(reach.steps)}{ends}." + rate

@@ -8,14 +8,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_gates.framework.backends import require_tensorflow
 from keras_gates.hooks.watch import Watch
 from keras_gates.reach import examples as data
-from keras_gates.reach import readings
 from keras_gates.reach.causes import Cause, Findings, causes_of
+from keras_gates.reach.causes.findings import LITTLE_EXPLAINED
 from keras_gates.reach.context import affordable, context_of, welcome_targets
 from keras_gates.reach.context_curve import Context
-from keras_gates.reach.curve import Reach
+from keras_gates.reach.curve import Reach, describe_gradient
 from keras_gates.reach.dynamics import REPLAYED_STEPS, Dynamics, dynamics_of
 from keras_gates.reach.examples import Group
 from keras_gates.reach.gradient import reach_of
@@ -23,6 +22,7 @@ from keras_gates.reach.passes import as_tensors, batches, giving, in_widest_prec
 from keras_gates.reach.residuals import Residuals
 from keras_gates.reach.subject import Subject
 from keras_gates.reach.swaps import Swapper
+from keras_gates.reach.wording import paragraphs
 
 _MOST_EXAMPLES = 32  # that the layers are looked into on; fewer if they are long
 REACH_EXAMPLES = 128
@@ -48,7 +48,7 @@ class Diagnosis:
     explained: float | None = None
 
     def __repr__(self) -> str:
-        return readings.of_diagnosis(self)
+        return _describe(self)
 
 
 def diagnose(
@@ -74,7 +74,6 @@ def diagnose(
     The arguments are those of `measure_context`; `position` is that of `measure_reach`.
     `with_context=False` saves most of the time, for a model that is known not to have learned.
     """
-    require_tensorflow("diagnose")
     sample = data.drawn(x, welcome_targets(model, y), sample_weight, examples, seed)
     whole = Subject.of(model, sample, source, output, aligned, time_axis)
     unlabelled = whole.sample.spread(REACH_EXAMPLES).without_targets()
@@ -101,6 +100,60 @@ def _look_inside(model: keras.Layer, examples: Group) -> dict[str, Dynamics]:
         x, tokens = as_tensors((examples.x, examples.tokens), dtype)
         with undisturbed(model), giving(model, tokens), Watch(model).active() as watch:
             model(x, training=False)
-        return {name: dynamics_of(sighting) for name, sighting in watch.by_name().items()}
+        return {name: dynamics_of(call) for name, call in watch.by_name().items()}
 
     return in_widest_precision(model, dynamics)
+
+
+def _describe(diagnosis: Diagnosis) -> str:
+    context = diagnosis.context
+    layers = [_describe_layer(name, layer) for name, layer in diagnosis.layers.items()]
+    ending = list(map(repr, diagnosis.causes)) or [paragraphs(_verdict(diagnosis))]
+    return "\n".join(
+        [
+            *([] if context is None else [repr(context)]),
+            paragraphs(describe_gradient(diagnosis.reach), *layers),
+            *ending,
+        ]
+    )
+
+
+def _describe_layer(name: str, layer: Dynamics) -> str:
+    facts = []
+    if layer.time_scales is not None:
+        median, longest = np.median(layer.time_scales), layer.time_scales.max()
+        facts.append(
+            f"{layer.memory} has time scales of {median:.3g} steps (median) to {longest:.3g}"
+        )
+    if layer.saturated:
+        facts.append(f"{np.mean(list(layer.saturated.values())):.0%} of gates are saturated")
+    if layer.slope is not None:
+        facts.append(f"mean activation slope {layer.slope:.2f}")
+    if layer.spectral_radius:
+        facts.append(f"spectral radius {max(layer.spectral_radius.values()):.2f}")
+    if not math.isnan(layer.lyapunov):
+        facts.append(f"Lyapunov exponent {layer.lyapunov:+.3f} a step")
+    return f"{name}: {'; '.join(facts)}." if facts else ""
+
+
+def _verdict(diagnosis: Diagnosis) -> str:
+    """Where no cause was shown, which says nothing of whether the model is any good."""
+    context, explained = diagnosis.context, diagnosis.explained
+    if explained is None and (context is None or context.gain is None):
+        return (
+            "No cause of failure was shown. Without targets, it is unknown whether the model has "
+            "learned, and whether its memory is long enough."
+        )
+    if explained is None:
+        return "No cause of failure was shown. Judge by its loss whether the model has learned."
+    if explained >= LITTLE_EXPLAINED:
+        return (
+            f"The model explains {explained:.0%} of the targets' variance. Nothing was shown to "
+            "limit it."
+        )
+    share = f"only {explained:.0%}" if explained >= 0.01 else "none"
+    return (
+        f"The model has learned little or nothing that holds on these examples: it explains "
+        f"{share} of the targets' variance. No cause was shown. These were not tested: too little "
+        "training, the learning rate, overfitting, too few units, and unpredictable targets."
+    )

@@ -2,30 +2,24 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
-import tensorflow as tf
-from keras import tree
+from keras import ops, tree
 
-from keras_gates.cells.equations import Equations, Recurrence
-from keras_gates.cells.ordinary import DeepTransitionRNNCell, JordanRNNCell, SkipRNNCell
 from keras_gates.cells.single_steps import states_only
-from keras_gates.cells.standard import GRUCell, equations_of
 from keras_gates.engines import portable
 from keras_gates.engines.masks import without_padding
 from keras_gates.engines.probes import norm
 from keras_gates.engines.scan import Scan
-from keras_gates.framework import private
+from keras_gates.framework import backends
+from keras_gates.framework.autodiff import Follow, backpropagate
 from keras_gates.framework.private import Tensor
-from keras_gates.hooks.watch import Sighting
-from keras_gates.reach.activations import activations
+from keras_gates.hooks.watch import CellCall
+from keras_gates.reach.gates import gate_names, memory_part, read_gates
 
 SATURATED = 0.1  # a gate this close to 0 or 1
 REPLAYED_STEPS = 8192  # at most, since every gate's value at each is kept
-_UNGATED = (DeepTransitionRNNCell, JordanRNNCell, SkipRNNCell)  # of those with no `update` to read
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,67 +54,55 @@ class Dynamics:
     log10_forget_product: np.ndarray | None = None
 
 
-def dynamics_of(sighting: Sighting) -> Dynamics:
+def dynamics_of(call: CellCall) -> Dynamics:
     """Replay one cell's scan on its own."""
-    cell, scan = sighting.cell, sighting.scan
-    mask = np.ones(scan.x.shape[:2], bool) if scan.mask is None else np.asarray(scan.mask)
+    cell, scan = call.cell, call.scan
+    x = ops.convert_to_numpy(without_padding(scan))
+    mask = np.ones(x.shape[:2], bool) if scan.mask is None else ops.convert_to_numpy(scan.mask)
     # Real steps first, in the order in which the layer runs them.
     order = np.argsort(~mask[:, :: -1 if scan.reverse else 1], axis=1, kind="stable")
     order = mask.shape[1] - 1 - order if scan.reverse else order
-    order = order[:, :REPLAYED_STEPS]
-    real, probe = np.take_along_axis(mask, order, axis=1), sighting.probe[:, :REPLAYED_STEPS]
-    x = tf.gather(without_padding(scan), order, batch_dims=1)
-    scan = Scan(x, scan.states, tf.constant(real), False, True, False, probe=probe)
+    picked = np.arange(len(x))[:, None], order[:, :REPLAYED_STEPS]
+    x, real = x[picked], mask[picked]
+    lengths = real.sum(axis=1)
 
-    def in_time_order(values: Tensor) -> np.ndarray:
-        restored = np.full((*mask.shape, values.shape[2]), np.nan, "float32")
-        restored[np.nonzero(real)[0], order[real]] = np.asarray(values)[real]
+    def in_time_order(rows: np.ndarray) -> np.ndarray:
+        restored = np.full((*mask.shape, rows[0].size), np.nan, "float32")
+        restored[np.nonzero(real)[0], picked[1][real]] = rows.reshape(len(rows), -1)
         return restored
 
-    states, norms = _in_graph(lambda: _replay(cell, scan))
+    states, norms = _replay(call, x, real)
+    reading = read_gates(cell, x[real], [part[:, :-1][real] for part in states])
     dynamics = Dynamics(
-        states=dict(zip(sighting.parts, map(in_time_order, states), strict=True)),
-        lyapunov=_lyapunov(np.asarray(norms), real.sum(axis=1)),
-        input_size=float(np.sqrt(np.mean(np.asarray(x)[real].astype(float) ** 2, axis=0)).max()),
-        is_ungated=type(cell) in _UNGATED,
+        states={n: in_time_order(s[:, 1:][real]) for n, s in zip(call.parts, states, strict=True)},
+        lyapunov=_lyapunov(norms, lengths),
+        input_size=float(np.sqrt(np.mean(x[real].astype(float) ** 2, axis=0)).max()),
+        is_ungated=reading is not None and reading.is_ungated,
         spectral_radius=_spectral_radii(cell),
     )
-    if _gate_equations(cell) is None:
+    if reading is None:
         return dynamics
-
-    memory = "c" if "c" in sighting.parts else sighting.parts[0]
-    with private.in_layer_scope(cell):
-        inside = _in_graph(lambda: _inside(cell, scan, states, memory))
-    gates = {name: np.asarray(values) for name, values in inside["gates"].items()}
-    slopes = [np.asarray(values)[real].mean() for values in inside["slopes"].values()]
+    slopes = [values.mean() for values in reading.slopes.values()]
     dynamics = dataclasses.replace(
         dynamics,
-        gates={name: in_time_order(values) for name, values in gates.items()},
+        gates={name: in_time_order(values) for name, values in reading.gates.items()},
         saturated={
-            n: float(np.mean(abs(g[real] - 0.5) > 0.5 - SATURATED)) for n, g in gates.items()
+            name: float(np.mean(abs(values - 0.5) > 0.5 - SATURATED))
+            for name, values in reading.gates.items()
         },
-        slope=float(np.mean(slopes)) if slopes and equations_of(cell) else None,
-        is_ungated=not gates and "forget" not in inside,
+        slope=float(np.mean(slopes)) if slopes else None,
     )
-    if "forget" not in inside:
+    if reading.forget is None:
         return dynamics
-    forget = np.maximum(inside["forget"], 1e-30)
+    forget = np.maximum(reading.forget, 1e-30).reshape(len(reading.forget), -1)
     with np.errstate(divide="ignore"):  # a unit that forgets nothing
-        time_scales = 1 / np.abs(np.log(np.minimum(forget[real].mean(axis=0), 1)))
-    product = _log10_product(np.log(forget), real.sum(axis=1))
+        time_scales = 1 / np.abs(np.log(np.minimum(forget.mean(axis=0), 1)))
     return dataclasses.replace(
-        dynamics, memory=memory, time_scales=time_scales, log10_forget_product=product
+        dynamics,
+        memory=memory_part(call.parts),
+        time_scales=time_scales,
+        log10_forget_product=_log10_product(np.split(np.log(forget), np.cumsum(lengths)[:-1])),
     )
-
-
-def _gate_equations(cell: Any) -> type[Equations] | None:
-    """A GRU's gates are the same wherever its reset gate is applied; only the candidate differs."""
-    is_gru = type(cell) in (keras.layers.GRUCell, GRUCell) and not cell.reset_after
-    return GRUCell if is_gru else equations_of(cell)
-
-
-def _in_graph(function: Callable[[], Any]) -> Any:
-    return tf.function(function, autograph=False).get_concrete_function()()
 
 
 class _ShowingStates:
@@ -132,23 +114,43 @@ class _ShowingStates:
     def __call__(self, x: Tensor, states: Any) -> tuple[Tensor, Any]:
         with states_only():
             _, new = (self.cell if callable(self.cell) else self.cell.call)(x, states)
-        parts = tree.flatten(new)
-        return tf.concat([tf.reshape(p, (-1, _width(p))) for p in parts], axis=-1), new
+        return _side_by_side(new), new
+
+
+def _side_by_side(state: Any) -> Tensor:
+    return ops.concatenate([ops.reshape(p, (-1, _width(p))) for p in tree.flatten(state)], axis=-1)
 
 
 def _width(part: Tensor) -> int:
     return math.prod(part.shape[1:])
 
 
-def _replay(cell: Any, scan: Scan) -> tuple[list[Tensor], Tensor]:
-    """Each step's states, and the norms of a random vector's gradient back from the last."""
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(scan.probe)
-        _, outputs, final = portable.run_cell(_ShowingStates(cell), scan)
-    final, rng = tree.flatten(final), np.random.default_rng(0)
-    seeds = [tf.constant(rng.normal(size=part.shape), part.dtype) for part in final]
-    norms = tape.gradient(final, scan.probe, seeds)
-    return tf.split(outputs, list(map(_width, final)), axis=-1), norm(norms[..., :-1])
+def _replay(call: CellCall, x: np.ndarray, real: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+    """The states, and the norms of a random vector's gradient back from the last.
+
+    Each part of the state is (examples, 1 + time, ...), and begins with the initial state.
+    """
+    initial = [ops.convert_to_numpy(part) for part in tree.flatten(call.scan.states)]
+    rng, probes = np.random.default_rng(0), []
+    direction = np.hstack([rng.normal(size=(len(x), _width(part))) for part in initial])
+
+    def run(follow: Follow) -> Tensor:
+        probes.append(follow(ops.copy(call.probe[:, :REPLAYED_STEPS])))
+        inputs, mask = ops.convert_to_tensor(x, x.dtype.name), ops.convert_to_tensor(real)
+        scan = Scan(inputs, call.scan.states, mask, False, True, False, probe=probes[-1])
+        _, steps, final = portable.run_cell(_ShowingStates(call.cell), scan)
+        return ops.concatenate([ops.stop_gradient(steps), _side_by_side(final)[:, None]], axis=1)
+
+    def there_and_back() -> tuple[Tensor, Tensor]:
+        steps, gradient_of = backpropagate(run, direction[:, None])
+        return steps[:, :-1], norm(gradient_of(probes[-1])[..., :-1])
+
+    steps, norms = map(ops.convert_to_numpy, backends.run_as_graph(there_and_back))
+    parts = np.split(steps, np.cumsum(list(map(_width, initial)))[:-1], axis=-1)
+    return [
+        np.concatenate([first[:, None], later.reshape(*real.shape, *first.shape[1:])], axis=1)
+        for first, later in zip(initial, parts, strict=True)
+    ], norms
 
 
 def _lyapunov(norms: np.ndarray, lengths: np.ndarray) -> float:
@@ -167,8 +169,8 @@ def _spectral_radii(cell: Any) -> dict[str, float]:
     kernel = getattr(cell, "recurrent_kernel", None)
     if kernel is None or len(kernel.shape) != 2 or kernel.shape[1] % kernel.shape[0]:
         return {}
-    blocks = np.hsplit(keras.ops.convert_to_numpy(kernel), kernel.shape[1] // kernel.shape[0])
-    gates = getattr(_gate_equations(cell) or cell, "gates", ())
+    blocks = np.hsplit(ops.convert_to_numpy(kernel), kernel.shape[1] // kernel.shape[0])
+    gates = gate_names(cell)
     names = gates if len(gates) == len(blocks) else map(str, range(len(blocks)))
     return {
         name: float(np.abs(np.linalg.eigvals(block)).max())
@@ -178,33 +180,12 @@ def _spectral_radii(cell: Any) -> dict[str, float]:
     }
 
 
-def _inside(cell: Any, scan: Scan, states: list[Tensor], memory: str) -> dict[str, Any]:
-    """Redo every step's update at once, from the states that it started from."""
-    equations = _gate_equations(cell)
-    assert equations is not None
-    recurrence = Recurrence.of(cell, equations, None, None, training=False)
-    old = [tf.concat([a[:, None], b[:, :-1]], 1) for a, b in zip(scan.states, states, strict=True)]
-    x, *old = (tf.reshape(tensor, (-1, tensor.shape[-1])) for tensor in (scan.x, *old))
-    inputs, recurrent = map(recurrence.split, (recurrence.project(x), recurrence.recur(old[0])))
-    inputs, old = [list(map(tf.identity, group)) for group in (inputs, old)]
-    new = recurrence.update(inputs, recurrent, old)
-    found = activations(dict(zip(equations.gates, inputs, strict=True)))
-    result: dict[str, Any] = {
-        "gates": {name: a.value for name, a in found.items() if a.is_gate},
-        "slopes": {name: a.slope for name, a in found.items() if not a.is_gate},
-    }
-    # The forget gate, for any cell: how much of the old state the update hands on directly.
-    direct = tf.gradients(new[equations.states.index(memory)], old)
-    if direct := [slope for slope in direct if slope is not None]:
-        result["forget"] = norm(tf.stack(direct, axis=-1))
-    return tree.map_structure(lambda rows: tf.reshape(rows, states[0].shape), result)
-
-
-def _log10_product(log_forget: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    table = np.full((len(lengths), lengths.max()), np.nan)
-    for row, logs, length in zip(table, log_forget, lengths, strict=True):
-        totals = np.cumsum(logs[:length][:0:-1], axis=0)
+def _log10_product(log_forget: list[np.ndarray]) -> np.ndarray:
+    """`log_forget` has each example's real steps, as (steps, units)."""
+    table = np.full((len(log_forget), max(map(len, log_forget))), np.nan)
+    for row, logs in zip(table, log_forget, strict=True):
+        totals = np.cumsum(logs[:0:-1], axis=0)
         top = totals.max(axis=1, keepdims=True)
         rms = top[:, 0] + np.log(np.mean(np.exp(2 * (totals - top)), axis=1)) / 2
-        row[:length] = np.append(0, rms / math.log(10))[:length]
+        row[: len(logs)] = np.append(0, rms / math.log(10))[: len(logs)]
     return np.nanmedian(table, axis=0)

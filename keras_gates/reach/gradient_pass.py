@@ -12,7 +12,7 @@ from keras_gates.errors import InputError
 from keras_gates.framework import private
 from keras_gates.framework.autodiff import Follow, backpropagate
 from keras_gates.framework.private import Tensor
-from keras_gates.hooks.watch import Sighting, Watch
+from keras_gates.hooks.watch import CellCall, Watch
 from keras_gates.reach import heads
 from keras_gates.reach.examples import names_in
 from keras_gates.reach.heads import Head
@@ -69,8 +69,8 @@ class GradientPass:
 
         scores, gradient_of = backpropagate(run, seed)
         seen = passes[-1]
-        for sighting in seen.watch.sightings:
-            sighting.norms = gradient_of(sighting.probe)
+        for call in seen.watch.cell_calls:
+            call.norms = gradient_of(call.probe)
         steps, valid = tuple(seen.mask.shape), seen.valid[:, None]
         gradients = [
             ops.reshape(ops.moveaxis(gradient, axis, 1), (*steps, -1)) * ops.cast(scale, seed.dtype)
@@ -109,9 +109,9 @@ class GradientPass:
                 inputs[source.name] = follow(inputs[source.name])
                 followed.append((inputs[source.name], source.axis, self.scales[source.name]))
 
-        def probe(sighting: Sighting) -> Tensor:
-            sighting.probe = follow(sighting.probe)
-            return sighting.probe
+        def probe(call: CellCall) -> Tensor:
+            call.probe = follow(call.probe)
+            return call.probe
 
         def embedded(index: int, output: Tensor) -> Tensor:
             if any(index in source.embeddings for source in sources) and len(output.shape) > 2:
@@ -205,12 +205,12 @@ def _size_and_spread(values: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
     return tuple(ops.sqrt(ops.mean(ops.sum(share * v**2, axis=0))) for v in (values, centred))
 
 
-def _anchor(seen: _Seen, length: int, own: Sighting | None = None) -> Tensor:
+def _anchor(seen: _Seen, length: int, own: CellCall | None = None) -> Tensor:
     """Lag 0 in a sequence of `length`: each example's step, or the end where the model finishes.
 
     `own` is the layer whose states the sequence holds, if it isn't an input.
     """
-    scans: Sequence[Any] = [s for s in seen.watch.sightings if s.scan.x.shape[1] == length]
+    scans: Sequence[Any] = [s for s in seen.watch.cell_calls if s.scan.x.shape[1] == length]
     *_, before, last = [None, None, *scans]
     backward = last is not None and last.scan.reverse
     pair = backward and before and last and before.scan.x is last.scan.x and not before.scan.reverse

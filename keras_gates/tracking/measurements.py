@@ -15,10 +15,9 @@ from keras_gates.plots.flow import plot_flow
 from keras_gates.plots.gates import plot_gates
 from keras_gates.plots.influence import plot_influence
 from keras_gates.plots.reach import plot_reach
-from keras_gates.reach.context_curve import Context
+from keras_gates.reach.context_curve import WINDOW_SHARE, Context
 from keras_gates.reach.curve import Reach
 from keras_gates.reach.diagnosis import Diagnosis
-from keras_gates.reach.readings import WINDOW_SHARE
 from keras_gates.tracking.run_log import RunLog, key_part
 
 _FLOW_POINTS = 100  # of the curves against training step

@@ -1,10 +1,12 @@
 """`Cause`, and one whose remedy is to replace a layer."""
 
 import dataclasses
+import textwrap
 
 import keras
 
-from keras_gates.reach import layer_code, readings
+from keras_gates.reach import layer_code
+from keras_gates.reach.wording import paragraphs
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -32,7 +34,8 @@ class Cause:
         return f"{self.advice}\n{self.code}"
 
     def __repr__(self) -> str:
-        return readings.of_cause(self)
+        text = paragraphs(f"Cause: {self.name}. {self.evidence}", f"Remedy: {self.advice}")
+        return f"{text}\n{textwrap.indent(self.code, '    ')}"
 
 
 def replacing(

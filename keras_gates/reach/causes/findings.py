@@ -16,11 +16,11 @@ from keras_gates.reach.examples import Group
 from keras_gates.reach.layer_code import outermost
 from keras_gates.reach.layout import Source, change, extremes
 from keras_gates.reach.passes import Call
-from keras_gates.reach.readings import LITTLE_EXPLAINED
 from keras_gates.reach.residuals import Residuals
 from keras_gates.reach.subject import Subject
 
 _MOSTLY_EXPLAINED = 0.9  # of the targets' variance
+LITTLE_EXPLAINED = 0.1  # of the targets' variance
 
 
 @dataclasses.dataclass(frozen=True)

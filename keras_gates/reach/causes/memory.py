@@ -17,8 +17,8 @@ from keras_gates.reach.causes.cause import Cause, replacing
 from keras_gates.reach.causes.findings import Findings, slowest_to_forget
 from keras_gates.reach.dynamics import Dynamics
 from keras_gates.reach.layer_code import Arguments, Change
-from keras_gates.reach.readings import count
 from keras_gates.reach.residuals import Clue
+from keras_gates.reach.wording import count
 
 _DEAD_GRADIENT = 0.01  # of its peak
 _FEWEST_FILTERS = 16
