@@ -68,6 +68,11 @@ def test_no_modules_import_each_other_in_a_circle():
     graphlib.TopologicalSorter(graph).prepare()  # raises an error that lists the circle
 
 
+def test_the_compiler_imports_no_framework():
+    names = {name for path in (PACKAGE / "compiler").rglob("*.py") for name in imports(path)}
+    assert not {name.split(".")[0] for name in names} & {*HEAVY, "jax", "torch"}
+
+
 def loaded_by(code):
     return set(run_python(f"import sys\n{code}\nprint(*sys.modules)").split()) & HEAVY
 

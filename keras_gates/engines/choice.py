@@ -7,10 +7,10 @@ import keras
 
 from keras_gates.cells.equations import Recurrence
 from keras_gates.cells.standard import equations_of, why_no_equations
+from keras_gates.engines import bindings
 from keras_gates.engines.scan import Scan
 from keras_gates.errors import InputError
 from keras_gates.framework import backends, private
-from keras_gates.framework.private import Tensor
 
 if TYPE_CHECKING:
     from keras_gates.engines.fused.program import Program
@@ -80,14 +80,12 @@ def lasting_objection(layer: Any, cell: Any) -> str | None:
 
 def fused_program(recurrence: Recurrence, scan: Scan) -> "Program | str":
     """For a cell with no `objection`: this call's program, or why it needs the portable engine."""
-    import tensorflow as tf
-
     from keras_gates.engines.fused.programs import program_of
 
     weights = [*recurrence.weights.values()]
     if any(weight.dtype != scan.x.dtype for weight in weights):
         return f"the cell computes in {scan.x.dtype.name}, and has a weight of another dtype"
-    if not tf.executing_eagerly() and (reason := _graph_objection(weights, scan)):
+    if reason := bindings.objection([scan.x, *weights], scan.training):
         return reason
     return program_of(recurrence)
 
@@ -101,22 +99,9 @@ def suits_xla(cell: Any, recurrence: Recurrence | None, scan: Scan) -> bool:
 
     from keras_gates.engines.fused.programs import program_of
 
-    if tf.executing_eagerly() or _graph_objection(list(map(keras.ops.copy, cell.weights)), scan):
+    if tf.executing_eagerly() or private.tracing_for_xla():
+        return False
+    if bindings.objection([scan.x, *map(keras.ops.copy, cell.weights)], scan.training):
         return False
     # An update that can be fused is known to hold nothing random.
     return recurrence is None or not isinstance(program_of(recurrence), str)
-
-
-def _graph_objection(weights: list[Tensor], scan: Scan) -> str | None:
-    """Kernels are called through Python, so only graphs known to stay in this process get them."""
-    if private.tracing_for_xla():
-        return "the call is being compiled by XLA"
-    tracer = private.tracer()
-    if tracer == "export":
-        return "the model is being exported"
-    if tracer == "keras" or scan.training or private.on_tape([scan.x, *weights]):
-        return None
-    return (
-        "an inference graph traced outside `predict` and `evaluate` may be exported, "
-        "so it holds only TensorFlow's own ops"
-    )

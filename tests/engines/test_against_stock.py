@@ -41,7 +41,7 @@ def three_threads(monkeypatch):
         return array
 
     monkeypatch.setattr(memory, "empty", poisoned)
-    monkeypatch.setattr(threads, "allowance", lambda: 3)
+    monkeypatch.setattr(threads, "allowance", lambda limit: 3)
     monkeypatch.setattr(passes, "_THREAD_COST", 1)
 
 

@@ -14,7 +14,8 @@ from support import (
     twins,
 )
 
-from keras_gates.engines.fused import passes, runner
+from keras_gates.compiler.cpu.runtime import routine
+from keras_gates.engines.fused import passes
 
 X = tf.constant(normal(3, 4, 2))
 in_both_modes = pytest.mark.parametrize("mode", [lambda f: f, tf.function], ids=["eager", "graph"])
@@ -167,7 +168,7 @@ def test_recomputing_in_segments_changes_nothing(cell, masked, monkeypatch):
     whole = outputs_and_gradients(layer, x, **options)
     monkeypatch.setattr(passes, "HISTORY_BYTES", 0)
     monkeypatch.setattr(passes, "SEGMENT_BYTES", 0)
-    monkeypatch.setattr(runner, "_scripts_of", runner._scripts_of.__wrapped__)
+    monkeypatch.setattr(routine, "_plans_of", routine._plans_of.__wrapped__)
     segments, original = [], passes.Pass._checkpoints
     monkeypatch.setattr(
         passes.Pass, "_checkpoints", lambda *a: segments.append(original(*a)) or segments[-1]

@@ -15,7 +15,8 @@ from support import assert_close, normal, outputs_and_gradients, randomise, twin
 
 import keras_gates as kg
 from keras_gates.compiler.cpu.codegen import jit
-from keras_gates.engines.fused import expression, programs, runner
+from keras_gates.compiler.cpu.runtime import routine
+from keras_gates.engines.fused import expression, programs
 
 X = normal(2, 4, 3)
 
@@ -136,9 +137,7 @@ def test_kernels_of_steps_that_are_gone_are_dropped(monkeypatch):
         gc.collect()
         return sum(type(thing) is jit.Kernel for thing in gc.get_objects())
 
-    monkeypatch.setattr(
-        runner, "_scripts_of", functools.lru_cache(1)(runner._scripts_of.__wrapped__)
-    )
+    monkeypatch.setattr(routine, "_plans_of", functools.lru_cache(1)(routine._plans_of.__wrapped__))
     layers = [fused(lambda a, h, f=f: f(ops.abs(a * h - a))) for f in (ops.cos, ops.sin, ops.erf)]
     first, before = layers[0](X), alive()
     for layer in layers[1:]:

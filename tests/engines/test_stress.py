@@ -166,13 +166,13 @@ def test_shapes_known_only_at_run_time_are_refused_before_the_kernel(wrong):
 def test_threads_follow_the_allowance():
     code = """
         import os, tensorflow as tf
-        from keras_gates.compiler.cpu.runtime import threads
-        before = threads.allowance()
+        from keras_gates.engines import bindings
+        before = bindings.thread_count()
         os.sched_setaffinity(0, list(allowed := os.sched_getaffinity(0))[:1])
-        pinned = threads.allowance()
+        pinned = bindings.thread_count()
         os.sched_setaffinity(0, allowed)
         tf.config.threading.set_intra_op_parallelism_threads(1)
-        print(before <= len(allowed), pinned, threads.allowance())
+        print(before <= len(allowed), pinned, bindings.thread_count())
     """
     if not hasattr(os, "sched_setaffinity"):
         pytest.skip("no processor affinity")

@@ -11,6 +11,7 @@ from keras_gates.compiler.cpu.codegen.target import Target
 from keras_gates.compiler.cpu.runtime.commands import Argument, BufferView, CommandBuffer, Commands
 from keras_gates.compiler.cpu.runtime.memory import round_up
 from keras_gates.engines.fused import kernels
+from keras_gates.engines.fused.named import Named
 from keras_gates.engines.fused.program import Program
 from keras_gates.engines.fused.weights import Weights
 
@@ -58,7 +59,7 @@ class _Shard:
 class Pass:
     """Writes one script. `shapes` are those of the arrays that `runner` describes."""
 
-    def __init__(self, plan: Plan, shapes: Shapes) -> None:
+    def __init__(self, plan: Plan, shapes: Shapes, results: Shapes) -> None:
         self.plan, self.program, self.shapes = plan, plan.program, shapes
         self.batch, self.length, self.features = shapes["x"]
         self.units = shapes["states"][2]
@@ -66,7 +67,7 @@ class Pass:
         work = self.batch * self.length * (self.features + self.units + 64) * self.units
         useful = round((work * self.program.gates / _THREAD_COST) ** 0.5)
         threads = max(1, min(plan.threads, useful, self.batch))
-        self.script = script = CommandBuffer(plan.target, self.program.dtype, threads)
+        self.script = script = Named(plan.target, self.program.dtype, threads, shapes, results)
         self.weights = weights = Weights(script, self.program, self.features, self.units)
         self.padded, self.state_width = weights.padded, self.program.states * weights.padded
 
@@ -106,8 +107,7 @@ class Pass:
         script, kernel = self.script, kernels.forward(self.program, self.plan.target)
         width, length = self.units * len(self.program.outputs), self.length * self.plan.sequences
         outputs = self._result_by_step("outputs", (self.batch, length, width))
-        final = script.result("final", self.shapes["states"])
-        script.result("history", self.history_shape if keep_history else (0, 0, 0))
+        final = script.made("final", self.shapes["states"])
         shared = self._forward_arguments() | {"outputs": outputs if length else None}
 
         def run(shard: _Shard) -> Commands:
@@ -132,7 +132,7 @@ class Pass:
         what the step adds to the recurrent kernel's.
         """
         script, weights = self.script, self.weights
-        initial = script.result("d_states", self.shapes["states"])
+        initial = script.made("d_states", self.shapes["states"])
         zeros = script.scratch(1, self.padded + round_up(self.features, weights.lanes))
         weights.preparation[0].append(script.clear(zeros))
         shared = self.shared | weights.panels("recurrent_kernel", transpose=True)
@@ -235,7 +235,7 @@ class Pass:
 
     def _result_by_step(self, name: str, shape: tuple[int, ...], blank: bool = False) -> BufferView:
         """Masked steps are never visited, so what would be written there must start as zeros."""
-        result = self.script.result(name, shape)
+        result = self.script.made(name, shape)
         if blank or "mask" in self.shapes:
             rows = -(-result.rows // self.script.threads)
             for n, task in enumerate(self.weights.preparation):

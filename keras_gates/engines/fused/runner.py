@@ -1,74 +1,61 @@
-"""Runs the kernels on NumPy arrays. Every shape is checked here, before any pointer is taken.
+"""The passes as routines. Every shape is checked here, before any pointer is taken."""
 
-The arrays are "x", "states" (parts, batch, units) and the `Recurrence`'s weights, and may include
-"mask", "cuts", "input_masks" and "recurrent_masks". The backward pass also reads "d_final",
-"history" and, for sequences, "d_outputs".
-"""
+import dataclasses
+from collections.abc import Sequence
 
-import contextlib
-import functools
-from collections.abc import Callable
-from typing import Any
-
-import cachetools
-import numpy as np
-
-from keras_gates.compiler.cpu.runtime.commands import CommandBuffer
-from keras_gates.compiler.locks import fork_safe_lock
+from keras_gates.compiler.cpu.runtime.commands import CommandBuffer, Shape
+from keras_gates.compiler.cpu.runtime.routine import INTEGERS, Arithmetic, Sizes
+from keras_gates.engines.fused import passes
 from keras_gates.engines.fused.passes import Pass, Plan, Shapes
 from keras_gates.engines.fused.program import Program
 from keras_gates.errors import InputError
 
-Arrays = dict[str, np.ndarray]
-_Signature = tuple[tuple[str, tuple[int, ...]], ...]
 
-_SCRIPT_BYTES = 32 << 20  # batches that are padded to their longest example come in many shapes
-_PROGRAMS = 64  # whose scripts, and so whose kernels, are kept
-_caching = fork_safe_lock()
+@dataclasses.dataclass(frozen=True)
+class Forward:
+    settings: Plan
+    names: tuple[str, ...]
+    units: int
+    keep: bool
 
+    def result_shapes(self, shapes: Sequence[Sizes], arithmetic: Arithmetic) -> list[Sizes]:
+        plan, program, (batch, length, _) = self.settings, self.settings.program, shapes[0]
+        lanes, size = plan.target.lanes(program.dtype), 0
+        if self.keep:
+            padded = -(-self.units // lanes) * lanes
+            record = (program.slots + program.recorded_states) * padded
+            step = arithmetic.maximum(batch, 1) * record * (plan.target.vector_bytes // lanes)
+            steps = arithmetic.maximum(passes.SEGMENT_BYTES // step, arithmetic.isqrt(length))
+            checkpoints = -(-length // arithmetic.maximum(steps, 1)) * program.states * padded
+            whole = length * step <= passes.HISTORY_BYTES
+            size = batch * arithmetic.where(whole, length * record, checkpoints)
+        outputs = [(batch, length, self.units * len(program.outputs))] * plan.sequences
+        return [*outputs, (program.states, batch, self.units), (size,)]
 
-def forward(plan: Plan, arrays: Arrays, keep_history: bool) -> Arrays:
-    """Returns "outputs", the "final" states and the "history", which is empty unless kept."""
-    script = _script(plan, _signature(arrays), Pass.forward, keep_history)
-    return script.replay(_in_c_order(plan.program, arrays))
-
-
-def backward(plan: Plan, arrays: Arrays, wanted: frozenset[str]) -> Arrays:
-    """Returns gradients as `Pass.backward` names them."""
-    script = _script(plan, _signature(arrays), Pass.backward, wanted)
-    if arrays["history"].size != script.sizes["history"]:
-        arrays = arrays | {"history": forward(plan, arrays, keep_history=True)["history"]}
-    return script.replay(_in_c_order(plan.program, arrays))
-
-
-def _script(
-    plan: Plan, signature: _Signature, write: Callable[..., CommandBuffer], what: Any
-) -> CommandBuffer:
-    key = plan, signature, write, what
-    with _caching:
-        scripts = _scripts_of(plan.program)
-        script = scripts.get(key)
-    if script is None:
-        script = write(Pass(plan, _checked(plan.program, dict(signature))), what)
-        with _caching, contextlib.suppress(ValueError):  # one too large to keep
-            scripts[key] = script
-    return script
+    def plan(self, shapes: Sequence[Shape]) -> CommandBuffer:
+        given = _checked(self.settings.program, dict(zip(self.names, shapes, strict=True)))
+        names = ["outputs"] * self.settings.sequences + ["final", "history"]
+        results = dict(zip(names, self.result_shapes(shapes, INTEGERS), strict=True))
+        return Pass(self.settings, given, results).forward(self.keep)
 
 
-@functools.lru_cache(_PROGRAMS)
-def _scripts_of(program: Program) -> cachetools.LRUCache[Any, CommandBuffer]:
-    return cachetools.LRUCache(_SCRIPT_BYTES, CommandBuffer.nbytes)
+@dataclasses.dataclass(frozen=True)
+class Backward:
+    forward: Forward
+    wanted: tuple[bool, ...]
 
+    def result_shapes(self, shapes: Sequence[Sizes], arithmetic: Arithmetic) -> list[Sizes]:
+        return [shape for shape, wanted in zip(shapes, self.wanted, strict=False) if wanted]
 
-def _signature(arrays: Arrays) -> _Signature:
-    return tuple([(name, array.shape) for name, array in arrays.items() if name != "history"])
-
-
-def _in_c_order(program: Program, arrays: Arrays) -> Arrays:
-    return {"constants": program.constant_values} | {
-        name: np.ascontiguousarray(array, bool if name in ("mask", "cuts") else program.dtype)
-        for name, array in arrays.items()
-    }
+    def plan(self, shapes: Sequence[Shape]) -> CommandBuffer:
+        plan = self.forward.settings
+        names = [*self.forward.names, "history", *["d_outputs"] * plan.sequences, "d_final"]
+        given = _checked(plan.program, dict(zip(names, shapes, strict=True)))
+        if given["history"] != self.forward.result_shapes(shapes, INTEGERS)[-1]:
+            raise ValueError("The residuals are those of another call.")
+        wanted = [name for name, wanted in zip(names, self.wanted, strict=False) if wanted]
+        weights = ["kernel"] if set(wanted) - {"x", "states", "probe"} else []
+        return Pass(plan, given, {f"d_{n}": given[n] for n in wanted}).backward(wanted + weights)
 
 
 def _checked(program: Program, shapes: Shapes) -> Shapes:
@@ -88,6 +75,8 @@ def _checked(program: Program, shapes: Shapes) -> Shapes:
         )
     expected = {
         "x": (batch, length, features),
+        "probe": (batch, length, program.states + 1),
+        "constants": (program.constants,),
         "mask": (batch, length),
         "cuts": (batch, length),
         "states": (program.states, batch, units),
@@ -102,7 +91,7 @@ def _checked(program: Program, shapes: Shapes) -> Shapes:
         "d_outputs": (batch, length, units * len(program.outputs)),
     }
     for name, shape in shapes.items():
-        if shape != expected[name]:
+        if shape != expected.get(name, shape):
             raise InputError(
                 f"For input of shape {x}, a layer of {units} units built for {features} "
                 f"features needs `{name}` of shape {expected[name]}. Received {shape}."

@@ -8,18 +8,18 @@ from keras_gates.compiler.cpu.runtime.commands import (
     Argument,
     BufferView,
     Command,
-    CommandBuffer,
     Commands,
 )
 from keras_gates.compiler.cpu.runtime.memory import round_up
 from keras_gates.engines.fused import kernels
+from keras_gates.engines.fused.named import Named
 from keras_gates.engines.fused.program import Program
 
 
 class Weights:
     """One script's weights, as kernel arguments. `preparation` holds the tasks that fill them."""
 
-    def __init__(self, script: CommandBuffer, program: Program, features: int, units: int) -> None:
+    def __init__(self, script: Named, program: Program, features: int, units: int) -> None:
         self.script, self.program, self.units = script, program, units
         self.lanes = script.target.lanes(script.dtype)
         self.padded = round_up(units, self.lanes)
@@ -85,12 +85,12 @@ class Weights:
             return script.copy(out.folded(self.units), part, terms=script.threads, apart=apart)
 
         for name, rows in self.rows.items():
-            out = script.result(f"d_{name}", (rows, self.program.gates * self.units))
+            out = script.made(f"d_{name}", (rows, self.program.gates * self.units))
             for task, share in zip(tasks, self._shares(rows), strict=True):
                 task.append(summed(out.part(*share), totals[f"d_{name}"], *share))
         for name, slots in self._slots().items():
             if name in given:
-                out = script.result(f"d_{name}", given[name]).folded(self.units)
+                out = script.made(f"d_{name}", given[name]).folded(self.units)
                 for row, slot in enumerate(slots):
                     tasks[-1].append(summed(out.part(row, 1), totals["sums"], slot, 1))
         return tasks

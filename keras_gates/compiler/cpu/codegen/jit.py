@@ -28,7 +28,7 @@ def optimised(code: Code) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
 
 
 class Kernel:
-    """A compiled function. It trusts its arguments: `runner` is what checks them."""
+    """A compiled function. It trusts its arguments: a routine's `plan` checks them."""
 
     def __init__(self, code: Code) -> None:
         self._engine = llvm.create_mcjit_compiler(*optimised(code))

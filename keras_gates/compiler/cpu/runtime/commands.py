@@ -1,11 +1,15 @@
-"""A pass over a batch, written down once as kernel calls and then replayed without Python.
+"""Kernel calls, recorded once for one set of shapes and then run without Python.
 
-A script names memory by *views*: offsets into arrays that only arrive with each replay. Its calls
-are grouped into *tasks*, which any thread may take, and its tasks into *stages*, which run in turn.
+A command is one kernel call. A task is a list of commands, which one thread runs in order. A stage
+is a set of tasks that may run side by side, once every earlier stage is done.
+
+Buffers arrive only with each run, so an argument is stored as (buffer index, byte offset). Index 0
+means a plain integer and 1 the scratch memory. The inputs follow, and then the results.
 """
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -15,14 +19,16 @@ from keras_gates.compiler.cpu.codegen.target import Target
 from keras_gates.compiler.cpu.kernels.moves import emit_copy
 from keras_gates.compiler.cpu.runtime import memory, threads
 
-_NOWHERE, _SCRATCH, _FIRST_NAMED = 0, 1, 2  # a word is a number plus the address of one of these
+Shape = tuple[int, ...]
+
+_INTEGER, _SCRATCH, _FIRST_INPUT = range(3)
 
 
 @dataclasses.dataclass(frozen=True)
 class BufferView:
-    """A matrix that starts `offset` bytes into an array, with rows `stride` elements apart."""
+    """A matrix that starts `offset` bytes into a buffer, with rows `stride` elements apart."""
 
-    array: int
+    buffer: int
     offset: int
     rows: int
     columns: int
@@ -34,7 +40,7 @@ class BufferView:
     ) -> "BufferView":
         offset = self.offset + (row * self.stride + column) * self.itemsize
         columns = self.columns if columns is None else columns
-        return BufferView(self.array, offset, rows, columns, self.stride, self.itemsize)
+        return BufferView(self.buffer, offset, rows, columns, self.stride, self.itemsize)
 
     def band(self, column: int, columns: int) -> "BufferView":
         return self.part(0, self.rows, column, columns)
@@ -42,7 +48,7 @@ class BufferView:
     def folded(self, columns: int) -> "BufferView":
         """The same elements of a matrix without gaps, in rows of another width."""
         rows = self.rows * self.columns // columns
-        return BufferView(self.array, self.offset, rows, columns, columns, self.itemsize)
+        return BufferView(self.buffer, self.offset, rows, columns, columns, self.itemsize)
 
 
 Argument = int | BufferView | None
@@ -51,37 +57,39 @@ Commands = list[Command]
 
 
 class CommandBuffer:
-    """`results` holds the shape of each array that a replay makes and returns.
+    """The commands for inputs of the shapes `inputs`. It keeps the kernels that it calls alive.
 
-    `sizes` holds how many elements of each named array its views cover.
+    Inputs and results are in C order. Their views have the last axis as columns, and all the others
+    as rows.
     """
 
-    def __init__(self, target: Target, dtype: str, threads: int) -> None:
+    def __init__(self, target: Target, dtype: str, threads: int, inputs: Sequence[Shape]) -> None:
         self.target, self.dtype, self.threads = target, dtype, threads
         self.itemsize = np.dtype(dtype).itemsize
-        self.results: dict[str, tuple[int, ...]] = {}
-        self.sizes: dict[str, int] = {}
-        self._names: dict[str, int] = {}
-        self._scratch_bytes = 0
-        self._kernels: set[Kernel] = set()  # it calls them by address, so it keeps them alive
+        self.inputs = tuple(inputs)
+        self.input_dtypes: dict[int, str] = {}  # of those that are read
+        self.results: list[Shape] = []
+        self.scratch_bytes = 0
+        self._kernels: set[Kernel] = set()
         self._tasks: list[tuple[int, Commands]] = []  # each after the number that it must wait for
 
-    def given(self, name: str, rows: int = 0, columns: int = 0) -> BufferView:
-        """A view of the array called `name`."""
-        array = self._names.setdefault(name, _FIRST_NAMED + len(self._names))
-        self.sizes[name] = rows * columns
-        return BufferView(array, 0, rows, columns, columns, self.itemsize)
+    def input(self, index: int, dtype: str | None = None) -> BufferView:
+        """An input of the compute dtype, or of `dtype="bool"`. A run refuses any other."""
+        dtype = self.input_dtypes[index] = dtype or self.dtype
+        return _whole(_FIRST_INPUT + index, self.inputs[index], dtype)
 
-    def result(self, name: str, shape: tuple[int, ...]) -> BufferView:
-        self.results[name] = shape
-        return self.given(name, int(np.prod(shape[:-1])), shape[-1])
+    def result(self, shape: Shape) -> BufferView:
+        """The next result. It starts with no particular content."""
+        buffer = _FIRST_INPUT + len(self.inputs) + len(self.results)
+        self.results.append(shape)
+        return _whole(buffer, shape, self.dtype)
 
     def scratch(self, rows: int, columns: int, itemsize: int | None = None) -> BufferView:
-        """Memory that lasts for one replay, and starts with no particular content."""
+        """Memory that lasts for one run, and starts with no particular content."""
         view = BufferView(
-            _SCRATCH, self._scratch_bytes, rows, columns, columns, itemsize or self.itemsize
+            _SCRATCH, self.scratch_bytes, rows, columns, columns, itemsize or self.itemsize
         )
-        self._scratch_bytes += memory.round_up(rows * columns * view.itemsize, memory.ALIGNMENT)
+        self.scratch_bytes += memory.round_up(rows * columns * view.itemsize, memory.ALIGNMENT)
         return view
 
     def stage(self, tasks: Iterable[Commands]) -> None:
@@ -96,11 +104,11 @@ class CommandBuffer:
         for name in kernel.arguments:
             if name not in arguments and name.endswith("_stride"):
                 view = arguments[name.removesuffix("_stride")]
-                words += [_NOWHERE, view.stride if isinstance(view, BufferView) else 0]
+                words += [_INTEGER, view.stride if isinstance(view, BufferView) else 0]
             elif isinstance(value := arguments[name], BufferView):
-                words += [value.array, value.offset]
+                words += [value.buffer, value.offset]
             else:
-                words += [_NOWHERE, int(value or 0)]
+                words += [_INTEGER, int(value or 0)]
         return words
 
     def copy(
@@ -133,25 +141,36 @@ class CommandBuffer:
         return self.copy(out, None)
 
     def finish(self) -> "CommandBuffer":
-        """Lay the tasks out for `dispatch`: their count, a table of them, and their calls."""
-        table, calls = [len(self._tasks)], list[int]()
+        """Encode the tasks for `queue`: their count, a table of them, and their commands."""
+        table, commands = [len(self._tasks)], list[int]()
         start = 1 + 3 * len(self._tasks)
         for waits_for, task in self._tasks:
-            words = [word for call in task for word in call]
-            table += [waits_for, start + len(calls), start + len(calls) + len(words)]
-            calls += words
-        self._words = np.array(table + calls, np.int64)
-        self._address = self._words.ctypes.data
+            words = [word for command in task for word in command]
+            table += [waits_for, start + len(commands), start + len(commands) + len(words)]
+            commands += words
+        self._words = np.array(table + commands, np.int64)
+        self.address: int = self._words.ctypes.data
         self._tasks.clear()
         return self
 
     def nbytes(self) -> int:
         return self._words.nbytes
 
-    def replay(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Run on C-ordered arrays of exactly the shapes that the script was written for."""
-        results = {name: memory.empty(shape, self.dtype) for name, shape in self.results.items()}
-        scratch, named = memory.empty((self._scratch_bytes,), "uint8"), {**arrays, **results}
-        addresses = [0, scratch.ctypes.data, *[named[name].ctypes.data for name in self._names]]
-        threads.run(self._address, addresses, self.threads)
+    def check_dtypes(self, dtypes: Sequence[str | np.dtype]) -> None:
+        for index, dtype in self.input_dtypes.items():
+            if dtypes[index] != dtype:
+                raise TypeError(f"Input {index} must be {dtype}. Received {dtypes[index]}.")
+
+    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Run on arrays of exactly the shapes `inputs`, and return the results."""
+        self.check_dtypes([array.dtype for array in arrays])
+        results = [memory.empty(shape, self.dtype) for shape in self.results]
+        scratch = memory.empty((self.scratch_bytes,), "uint8")
+        buffers = [scratch, *map(np.ascontiguousarray, arrays), *results]
+        threads.run(self.address, [0, *[buffer.ctypes.data for buffer in buffers]], self.threads)
         return results
+
+
+def _whole(buffer: int, shape: Shape, dtype: str) -> BufferView:
+    columns = shape[-1] if shape else 1
+    return BufferView(buffer, 0, math.prod(shape[:-1]), columns, columns, np.dtype(dtype).itemsize)

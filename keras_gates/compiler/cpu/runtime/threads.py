@@ -9,8 +9,6 @@ import os
 import threading
 from pathlib import Path
 
-import tensorflow as tf
-
 from keras_gates.compiler.cpu.codegen import jit, target
 from keras_gates.compiler.cpu.runtime import queue
 
@@ -27,15 +25,10 @@ def _quota() -> int:
     return os.cpu_count() or 1 if quota == "max" else math.ceil(int(quota) / int(period))
 
 
-def allowance() -> int:
-    """How many threads to use: within the process's share of the machine and TensorFlow's limit."""
-    limits = [
-        _quota(),
-        len(os.sched_getaffinity(0)) if _HAS_AFFINITY else 0,
-        tf.config.threading.get_intra_op_parallelism_threads()
-        or int(os.environ.get("TF_NUM_INTRAOP_THREADS") or 0),
-    ]
-    return min(limit for limit in limits if limit > 0)
+def allowance(limit: int = 0) -> int:
+    """How many threads to use: the process's share of the machine, and at most `limit` if set."""
+    limits = [_quota(), len(os.sched_getaffinity(0)) if _HAS_AFFINITY else 0, limit]
+    return min(filter(None, limits))
 
 
 class _Worker(threading.Thread):
