@@ -1,9 +1,12 @@
 """Tests are stricter than users: warnings fail them, and so does any way out of this machine."""
 
+import contextlib
+import gc
 import ipaddress
 import os
 import signal
 import socket
+import sqlite3
 import tempfile
 from pathlib import Path
 
@@ -33,9 +36,49 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+# Tracing a graph or drawing a figure makes many objects that last. By default, every 700 start a
+# search for garbage.
+gc.set_threshold(50_000)
+
 
 def pytest_unconfigure():
     _scratch.cleanup()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def earlier_objects_frozen():
+    """The libraries, and graphs that TensorFlow never frees, would make each collection slow."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def stores_migrated_once():
+    """MLflow's migrations take a second, so a new SQLite store starts as a copy of the first."""
+    from mlflow.store.db import utils
+
+    migrate = utils._initialize_tables
+
+    def initialize(engine):
+        with contextlib.closing(engine.raw_connection()) as pooled:
+            store = pooled.driver_connection
+            if has_tables(store):  # an older version's
+                migrate(engine)
+            elif has_tables(first):
+                first.backup(store)
+            else:
+                migrate(engine)
+                store.backup(first)
+
+    def has_tables(connection):
+        return bool(connection.execute("SELECT name FROM sqlite_master").fetchall())
+
+    with (
+        contextlib.closing(sqlite3.connect(":memory:", check_same_thread=False)) as first,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr(utils, "_initialize_tables", initialize)
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")

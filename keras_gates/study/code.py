@@ -66,11 +66,11 @@ class Code:
 
     def is_what_ran(self) -> bool:
         """False if a file was edited after the digest was made, and imported after that."""
-        loaded, now = sources.loaded(), self._read()
+        loaded, now = sources.loaded(self._paths.values()), self._read()
         return all(now[name] == self._contents[name] for name in now if self._paths[name] in loaded)
 
     def _read(self) -> dict[Path, bytes | None]:
-        loaded = sources.loaded()
+        loaded = sources.loaded(self._paths.values())
         return {
             name: sources.as_loaded(path, loaded[path]) if path in loaded else _on_disk(path)
             for name, path in self._paths.items()

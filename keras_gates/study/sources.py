@@ -10,7 +10,7 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 _STANDARD_LIBRARY = f"{Path(os.__file__).parent}{os.sep}"
@@ -41,9 +41,15 @@ def keep_from_now_on() -> None:
             _keep(file)
 
 
-def loaded() -> dict[Path, str]:
-    """The files that have been imported, with their modules' names."""
-    return {Path(file): name for file, name in _loaded_files().items()}
+def loaded(files: Iterable[Path]) -> dict[Path, str]:
+    """Those of the files that have been imported, with their modules' names."""
+    # There are some 10,000 modules, too many to make a `Path` of each.
+    modules = {_spelling(file): name for file, name in _loaded_files().items()}
+    return {file: modules[key] for file in files if (key := _spelling(file)) in modules}
+
+
+def _spelling(file: str | Path) -> str:
+    return os.path.normcase(os.path.normpath(file))
 
 
 def as_loaded(file: Path, module: str) -> bytes | None:

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 import tensorflow_datasets as tfds
 
 from keras_gates.tasks.kinds.synthetic import Arrays, Synthetic
-from keras_gates.tasks.preparing import DamagedCopy, in_order, opened, prepare, quietly
+from keras_gates.tasks.preparing import DamagedCopy, opened, prepare, quietly
 
 _HELD_OUT = 1000
 _TRAINING_STEPS = 20_000_000  # summed over examples; long sequences get fewer of them
@@ -81,11 +82,17 @@ def _load(task: Synthetic) -> tuple[dict[str, Arrays], str]:
 
 
 def _arrays(builder: KerasGatesSynthetic, split: str) -> Arrays:
-    count = builder.info.splits[split].num_examples
-    size = max(1, _READ_STEPS // builder.task.length)
-    features = [builder.info.features[name] for name in "xy"]
-    x, y = (np.empty((count, *feature.shape), feature.np_dtype) for feature in features)
-    for index, batch in enumerate(in_order(builder, split).batch(size).as_numpy_iterator()):
-        rows = slice(index * size, (index + 1) * size)
-        x[rows], y[rows] = batch["x"], batch["y"]
-    return x, y
+    """Decodes the records in batches. `as_dataset` takes them one by one, ten times as slowly."""
+    stored, size = builder.info.splits[split], max(1, _READ_STEPS // builder.task.length)
+    records = tf.data.TFRecordDataset(list(map(str, stored.filepaths)))
+    records = records.apply(tf.data.experimental.assert_cardinality(stored.num_examples))
+    arrays = {
+        name: np.empty((stored.num_examples, *feature.shape), feature.np_dtype)
+        for name, feature in builder.info.features.items()
+    }
+    as_bytes = dict.fromkeys(arrays, tf.io.FixedLenFeature((), tf.string))
+    for index, batch in enumerate(records.batch(size)):
+        for name, column in tf.io.parse_example(batch, as_bytes).items():
+            rows = arrays[name][index * size : (index + 1) * size]
+            rows[:] = np.reshape(tf.io.decode_raw(column, rows.dtype), rows.shape)
+    return arrays["x"], arrays["y"]

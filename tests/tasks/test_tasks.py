@@ -28,6 +28,8 @@ def test_adding_follows_its_definition():
     assert not np.isin(task.records["test"][1], task.records["validation"][1]).all()
     builder = tfds.builder_from_directory(builders.KerasGatesSynthetic(task=task.codec).data_dir)
     assert builder.info.splits["train"].num_examples == len(x)
+    stored = tfds.as_numpy(builder.as_dataset("test", batch_size=-1, as_supervised=True))
+    np.testing.assert_equal(task.records["test"], stored)
 
 
 def test_copy_follows_its_definition():
