@@ -1,6 +1,7 @@
 """The command's entry point: runs a subcommand, and turns what goes wrong into one line."""
 
 import contextlib
+import gc
 import importlib
 import io
 import os
@@ -37,8 +38,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a character
     with contextlib.nullcontext() if arguments.verbose else streams.without_noise():
         status = _run(arguments)
-    if argv is None and _wants_json(arguments):
-        streams.close_stdout()
+    if argv is None:
+        gc.freeze()  # or the exit spends over a second searching the libraries for garbage
+        if _wants_json(arguments):
+            streams.close_stdout()
     return status
 
 
