@@ -18,6 +18,7 @@ os.environ |= {
     "KERAS_BACKEND": "tensorflow",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
+    "OPENBLAS_NUM_THREADS": "1",  # its idle threads spin, on the other worker's core
     "TF_CPP_MIN_LOG_LEVEL": "3",
     "TFDS_DATA_DIR": _scratch.name,
 }
@@ -39,6 +40,25 @@ hypothesis.settings.load_profile("seeded")
 # Tracing a graph or drawing a figure makes many objects that last. By default, every 700 start a
 # search for garbage.
 gc.set_threshold(50_000)
+
+# These start first, so that the workers end on short files, and together.
+SLOWEST = (
+    "test_docs.py",
+    "cli/test_command.py",
+    "study/test_distribution.py",
+    "backends/test_backends.py",
+    "test_experiments.py",
+    "reach/test_remedies.py",
+    "tracking/test_callback.py",
+    "study/test_resuming.py",
+    "study/test_identity.py",
+    "study/test_training.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    places = {Path(__file__).parent / name: place for place, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 def pytest_unconfigure():

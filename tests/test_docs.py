@@ -14,9 +14,9 @@ from keras_gates.cli.main import main
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 QUICK = {
-    "compare": {"--steps": "2", "--seeds": "1"},
+    "compare": {"--steps": "2", "--seeds": "1", "--units": "4"},
     "train": {"--steps": "2", "--units": "4"},
-    "horizon": {"--steps": "2", "--max-length": "10"},
+    "horizon": {"--steps": "2", "--max-length": "10", "--units": "4"},
 }
 
 
@@ -52,6 +52,8 @@ def test_commands(page, workdir):
     for line in lines:
         words = shlex.split(line)[1:]
         for flag, value in QUICK.get(words[0], {}).items():
+            if flag == "--units" and "--parameters" in words:  # the two exclude each other
+                flag, value = "--parameters", "200"
             place = words.index(flag) if flag in words else len(words)
             words[place : place + 2] = flag, value
         assert main([word.replace("$DATA", data or "") for word in words]) == 0, line

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import time
 import urllib.request
 
 import keras
@@ -124,7 +125,7 @@ def test_ctrl_c_keeps_what_has_finished(workdir):
         "--length",
         "11",
         "--models",
-        "rnn,lmu-x8",
+        "rnn,lmu",
         "--steps",
         "600",
         "--units",
@@ -137,6 +138,7 @@ def test_ctrl_c_keeps_what_has_finished(workdir):
         next(line for line in process.stderr if "engine)" in line)
         while len(statuses()) < 2:
             assert process.poll() is None
+            time.sleep(0.05)
         process.send_signal(signal.SIGINT)
         out, err = process.communicate(timeout=120)
     assert process.returncode == 130 and "Traceback" not in err
