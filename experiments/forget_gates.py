@@ -29,7 +29,7 @@ def inside(model, x, keep_recurrent_kernel=True):
     with kg.GradientTape(lstm) as tape:
         _, _, c = lstm(x)
     tape.gradient(c, lstm.trainable_weights)
-    dynamics = kg.diagnose(lstm, x).layers["lstm"]
+    dynamics = kg.diagnose(lstm, x, with_context=False).layers["lstm"]
     products = np.cumprod(dynamics.gates["f"][:, :0:-1].astype(float), axis=1)
     gradient = tape.norms["lstm"]["c"].numpy()[:, -2::-1]
     return (

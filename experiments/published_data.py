@@ -17,7 +17,7 @@ study = Study(__doc__)
 figure, grid = panels(3)
 findings = {}
 for axes, (name, (mark, model, settings)) in zip(grid, ENTRIES.items(), strict=True):
-    task = study.task(name)
+    task, settings = study.task(name), settings | study.size({}, {"units": 8})
     (result,) = study.train(task, model, batch_size=32, flow_every=20, **settings)
     metric, minutes = task.codec.metric, result.seconds / 60
     scores = history(result, f"validation/{metric}")
