@@ -24,6 +24,7 @@ from .framework.distribution import distributed as distributed
 from .framework.distribution import is_chief as is_chief
 from .framework.distribution import strategy as strategy
 from .hooks.flow import GradientFlow as GradientFlow
+from .hooks.monitor import FlowMonitor as FlowMonitor
 from .hooks.tape import GradientTape as GradientTape
 from .layers.architectures import IRNN as IRNN
 from .layers.architectures import JANET as JANET

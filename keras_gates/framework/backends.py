@@ -13,8 +13,8 @@ def require_tensorflow(what: str) -> None:
     if (backend := keras.backend.backend()) != "tensorflow":
         raise RuntimeError(
             f"{what} needs Keras' TensorFlow backend, and the backend is {backend}. "
-            "Set KERAS_BACKEND=tensorflow before importing Keras. The layers, `measure_reach` and "
-            "`measure_context` work on JAX and PyTorch too."
+            "Set KERAS_BACKEND=tensorflow before importing Keras. The layers, the hooks and the "
+            "measures work on JAX and PyTorch too."
         )
 
 

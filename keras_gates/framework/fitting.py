@@ -10,13 +10,19 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
+from keras.src.backend.common.stateless_scope import get_stateless_scope
+from keras.src.trainers.data_adapters.data_adapter_utils import PartialBatchList as PartialBatchList
 
 from keras_gates.framework.patching import overridden
 from keras_gates.framework.private import Tensor
 
+_JAX_STATE = [
+    f"{kind}_variables" for kind in ("trainable", "non_trainable", "optimizer", "metrics")
+]
+
 _lock = threading.Lock()
-_interceptions: collections.Counter[tuple[type, str]] = collections.Counter()
-_own_methods: dict[tuple[type, str], Callable[..., Any] | None] = {}
+_interceptions: collections.Counter[tuple[object, str]] = collections.Counter()
+_own_methods: dict[tuple[object, str], Callable[..., Any] | None] = {}
 
 
 def once_weights_are_final(callback: keras.callbacks.Callback, action: Callable[[], None]) -> None:
@@ -51,8 +57,8 @@ def _may_change_weights(callback: keras.callbacks.Callback) -> bool:
 
 
 @contextlib.contextmanager
-def intercepted(owner: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Send calls of a method to `wrapper(method, self, ...)`, from every thread.
+def intercepted(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Send calls of a class's or module's function to `wrapper(function, ...)`, from every thread.
 
     Threads may enter and leave in any order, if they all pass the same `wrapper`.
     """
@@ -68,9 +74,10 @@ def intercepted(owner: type, name: str, wrapper: Callable[..., Any]) -> Iterator
         with _lock:
             _interceptions[key] -= 1
             if not _interceptions[key]:
-                delattr(owner, name)
                 if own := _own_methods.pop(key):
                     setattr(owner, name, own)
+                else:
+                    delattr(owner, name)
 
 
 def updating_optimizers(
@@ -98,6 +105,36 @@ def live_optimizers() -> list[keras.Optimizer]:
 def count_of_applies(optimizer: keras.Optimizer) -> int:
     """Unlike `iterations`, this counts the calls that only accumulate."""
     return int(optimizer._iterations.numpy())
+
+
+def is_about_to_update(optimizer: keras.Optimizer) -> Tensor:
+    """From inside `apply`: false if this call only accumulates its gradients."""
+    return (optimizer._iterations + 1) % (optimizer.gradient_accumulation_steps or 1) == 0
+
+
+def count_of_writes(weight: keras.Variable) -> int:
+    """On PyTorch, a number that rises whenever the weight is changed."""
+    return weight._value._version
+
+
+def stateless_values() -> list[Tensor]:
+    """The values that variables have been given in the current `StatelessScope`."""
+    return list(scope.state_mapping.values()) if (scope := get_stateless_scope()) else []
+
+
+def put_jax_state(model: keras.Model, state: Sequence[list[Tensor]]) -> None:
+    """During `fit`, leave the state where a callback's `self.model` will read it from."""
+    vars(model).update(
+        _jax_state=dict(zip(_JAX_STATE, state, strict=True)), _jax_state_synced=False
+    )
+
+
+def take_jax_state(model: keras.Model) -> tuple[list[Tensor], ...]:
+    """The state that was put there, with whatever a callback has since done to the variables."""
+    if model._jax_state_synced:
+        everything = dict.fromkeys(_JAX_STATE, True)
+        put_jax_state(model, model._get_jax_state(**everything, purge_model_variables=True))
+    return tuple(model._jax_state.values())
 
 
 @contextlib.contextmanager

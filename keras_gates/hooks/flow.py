@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from keras_gates.errors import InputError
-from keras_gates.framework.backends import require_tensorflow
+from keras_gates.hooks.backends import steps_class
 from keras_gates.hooks.execution import Runner
 from keras_gates.hooks.missed import Missed
 from keras_gates.hooks.record import Record, pack, unpack
@@ -33,7 +33,6 @@ class GradientFlow(keras.callbacks.Callback):
     """
 
     def __init__(self, every: int = 1, max_bytes: int = 256 << 20) -> None:
-        require_tensorflow(type(self).__name__)
         super().__init__()
         if not isinstance(every, int | np.integer) or every < 1:
             raise InputError(f"Argument `every` must be a positive integer. Received: {every!r}.")
@@ -162,10 +161,7 @@ class GradientFlow(keras.callbacks.Callback):
         if not self.model.trainable_weights:
             return
         if not record.by_time and recurrent_layers(self.model):
-            why = (
-                "The recurrent layers were called inside a further `tf.function`, `tf.while_loop` "
-                "or `tf.cond`, or no `tf.GradientTape` took their gradient."
-            )
+            why = f"The recurrent layers ran {steps_class().out_of_sight}."
             self.missed.add("flow", why)
         if not record.weights:
             self.missed.add("the gradient's norm", "The step used no Keras optimiser.")

@@ -1,4 +1,4 @@
-"""What a `train_step` does with its tapes and optimisers, however many it has."""
+"""What a `train_step` does with its gradients and optimisers, however many it has."""
 
 import collections
 import contextlib
@@ -9,10 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
+import numpy as np
+from keras import ops, tree
 
-from keras_gates.framework import backends, distribution, fitting, private
+from keras_gates.engines.probes import norm
+from keras_gates.framework import fitting, private
+from keras_gates.framework.patching import overridden
 from keras_gates.framework.private import Tensor
+from keras_gates.hooks.watch import CellCall, Watch
 
 
 @dataclasses.dataclass
@@ -25,11 +29,11 @@ class Loss:
 
 @dataclasses.dataclass
 class Backward:
-    """One call of `tape.gradient`.
+    """One backward pass.
 
     Attributes:
-        variables: the ids of the backend's variables among its sources.
-        probes: by the number given to `StepLog.follow`, the gradient of each probe that it reached.
+        variables: the weights that it was taken for, by `StepLog.id_of`.
+        probes: by the id of its `CellCall`, the gradient of each probe that it reached.
     """
 
     target: Tensor
@@ -39,11 +43,11 @@ class Backward:
 
 @dataclasses.dataclass
 class Update:
-    """One call of `optimizer.apply`. `is_summed`: its gradients are those of all the replicas."""
+    """One call of `optimizer.apply`."""
 
     gradients: list[tuple[keras.Variable, Tensor]]
     scale: Tensor
-    is_summed: bool
+    optimizer: keras.Optimizer
 
 
 # Under `tf.distribute` each replica's thread has its own.
@@ -51,46 +55,81 @@ _current: contextvars.ContextVar["StepLog | None"] = contextvars.ContextVar("log
 
 
 class StepLog:
-    """Lists the backward passes and updates made in `with log.active()`, and changes neither.
+    """Lists the cells' calls, backward passes and updates made in `with log.active()`.
 
-    Args:
-        clips: gets (1, 0) added when a gradient is within its clipping limit and (1, 1) when it
-            is not. A variable, since optimisers clip inside branches that no tensor can leave.
+    It changes none of them. Each backend has a subclass, which intercepts its backward passes.
     """
 
-    def __init__(self, clips: tf.Variable) -> None:
+    dtype = "float32"  # the widest that Keras' ops keep
+    replicas = 1  # that each run the step on a share of the batch
+
+    def __init__(self, model: keras.Layer) -> None:
+        self.model, self._watch = model, Watch(model, self.follow)
+        self.cell_calls = self._watch.cell_calls
         self.backwards: list[Backward] = []
         self.updates: list[Update] = []
         self.applies: collections.Counter[keras.Optimizer] = collections.Counter()
         self._scaled: list[tuple[Tensor, Loss]] = []  # by the result of each `scale_loss`
-        self._anchor = tf.identity(0.0)  # every tape watches it, and every probe depends on it
-        self._clips = clips
-        self._graph = backends.current_graph()
+        self._clips: Any = np.zeros(2, "float32")
+        self._trace = self.current_trace()
         self._changes = contextlib.ExitStack()
+        self._backward: Backward | None = None  # the one that is under way
         self._in_call = False
+
+    @staticmethod
+    def current_trace() -> object:
+        """What tensors belong to now. Those of a nested graph or trace can't leave it."""
+        return None
+
+    @staticmethod
+    def id_of(variable: Any) -> int:
+        """The same for a Keras variable as for the backend's own inside it."""
+        return id(private.storage(variable) if isinstance(variable, keras.Variable) else variable)
+
+    def follow(self, call: CellCall) -> Tensor:
+        """The call's probe, such that each backward pass gives its gradient to `_note_norms`."""
+        raise NotImplementedError
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with self._changes as changes:
+        with self._watch.active(), self._changes as changes:
             changes.callback(_current.reset, _current.set(self))
-            for owner, name, note in _INTERCEPTED:
+            for owner, name, note in self.intercepted:
                 wrapper = functools.partial(_dispatch, note)
                 changes.enter_context(fitting.intercepted(owner, name, wrapper))
             yield
 
-    def follow(self, number: int, probe: Tensor) -> Tensor:
-        """`probe`, such that each backward pass that reaches it notes its gradient."""
+    @property
+    def clips(self) -> Tensor:
+        """How many gradients were checked against a clipping limit, and how many were over it."""
+        return self._clips
 
-        @tf.custom_gradient
-        def tie(anchor: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-            def gradient(norms: Tensor) -> Tensor:
-                if self._in_call and backends.current_graph() is self._graph:
-                    self.backwards[-1].probes[number] = norms
-                return tf.zeros_like(anchor)
+    def total(self, loss: Any) -> Tensor:
+        """A backward pass differentiates the sum of its targets' elements."""
+        sums = [ops.sum(ops.cast(part, self.dtype)) for part in tree.flatten(loss)]
+        return functools.reduce(ops.add, sums)
 
-            return tf.identity(probe), gradient
+    def weight_norms(self) -> dict[str, Tensor]:
+        """By path, the norm of each gradient that an optimiser was given, without loss scaling."""
+        norms: dict[str, Tensor] = {}
+        for update in self.updates:
+            scale = self.total(update.scale)
+            for variable, gradient in update.gradients:
+                path = getattr(variable, "path", variable.name)
+                size = self.norm_of(gradient, update) / scale
+                norms[f"{path}_{len(norms)}" if path in norms else path] = size
+        return norms
 
-        return tie(self._anchor)
+    def norm_of(self, gradient: Tensor, update: Update) -> Tensor:
+        return ops.cast(norm(ops.reshape(gradient, (-1,))), self.dtype)
+
+    def not_updated(self, weights: Sequence[keras.Variable]) -> list[keras.Variable]:
+        """Those that no update in sight can have changed. A moving average may change any."""
+        known = {id(weight) for update in self.updates for weight, _ in update.gradients}
+        for optimizer in self.applies:
+            if optimizer.use_ema:
+                known |= set(map(id, private.optimized_variables(optimizer)))
+        return [weight for weight in weights if id(weight) not in known]
 
     @property
     def loss(self) -> Loss | None:
@@ -106,39 +145,29 @@ class StepLog:
         scales = (
             update.scale
             for update in self.updates
-            if any(id(storage(weight)) in backward.variables for weight, _ in update.gradients)
+            if any(self.id_of(weight) in backward.variables for weight, _ in update.gradients)
         )
         scale = next(scales, self._scaled[-1][1].scale if self._scaled else 1.0)
-        return Loss(total(backward.target) / tf.cast(scale, "float64"), scale)
+        return Loss(self.total(backward.target) / self.total(scale), scale)
 
-    def _enter(self, enter: Callable[..., Any], tape: tf.GradientTape) -> tf.GradientTape:
-        entered = enter(tape)
-        tape.watch(self._anchor)
-        return entered
+    @contextlib.contextmanager
+    def _differentiating(self, backward: Backward) -> Iterator[None]:
+        self.backwards.append(backward)
+        with overridden(self, "_backward", backward):
+            yield
+
+    def _note_norms(self, call: CellCall, norms: Tensor) -> None:
+        if self._backward and self.current_trace() == self._trace:
+            self._backward.probes[id(call)] = norms
+        else:
+            call.is_hidden = True
 
     def _scale_loss(
         self, scale_loss: Callable[..., Tensor], optimizer: keras.Optimizer, loss: Tensor
     ) -> Tensor:
         scaled = scale_loss(optimizer, loss)
-        self._scaled.append((scaled, Loss(loss, scale_loss(optimizer, 1.0))))
+        self._scaled.append((scaled, Loss(ops.stop_gradient(loss), scale_loss(optimizer, 1.0))))
         return scaled
-
-    def _gradient(
-        self,
-        gradient: Callable[..., Any],
-        tape: tf.GradientTape,
-        target: Any,
-        sources: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        variables = {
-            id(storage(source))
-            for source in tf.nest.flatten(sources)
-            if isinstance(source, keras.Variable | tf.Variable)
-        }
-        self.backwards.append(Backward(target, variables))
-        return gradient(tape, target, sources, *args, **kwargs)
 
     def _apply(
         self,
@@ -159,30 +188,33 @@ class StepLog:
         if len(grads):
             variables = trainable_variables or private.optimized_variables(optimizer)
             pairs = [(v, g) for v, g in zip(variables, grads, strict=False) if g is not None]
-            self.updates.append(Update(pairs, scale, distribution.is_given_sums(optimizer)))
+            self._note_update(Update(pairs, scale, optimizer))
         return result
 
+    def _note_update(self, update: Update) -> None:
+        self.updates.append(update)
+
     def _count_clip(self, optimizer: keras.Optimizer, gradients: list[Tensor]) -> None:
-        values = [g.values if isinstance(g, tf.IndexedSlices) else g for g in gradients]
-        values = [tf.cast(value, "float32") for value in values if value is not None]
-        if optimizer.global_clipnorm:
-            size, limit = tf.linalg.global_norm(values), optimizer.global_clipnorm
-        elif optimizer.clipnorm:
-            size, limit = tf.reduce_max([tf.norm(value) for value in values]), optimizer.clipnorm
+        values = [ops.cast(value, "float32") for value in gradients if value is not None]
+        if optimizer.global_clipnorm or optimizer.clipnorm:
+            squares = ops.stack([ops.sum(ops.square(value)) for value in values])
+            size = ops.sqrt(ops.sum(squares) if optimizer.global_clipnorm else ops.max(squares))
         else:
-            largest = [tf.reduce_max(tf.abs(value)) for value in values]
-            size, limit = tf.reduce_max(largest), optimizer.clipvalue
-        self._clips.assign_add(tf.cast([True, size > limit], self._clips.dtype))
+            size = ops.max(ops.stack([ops.max(ops.abs(value)) for value in values]))
+        limit = optimizer.global_clipnorm or optimizer.clipnorm or optimizer.clipvalue
+        is_over = ops.cast(size > limit, "float32")
+        self._add_to_clips(optimizer, ops.stack([ops.ones_like(is_over), is_over]))
 
+    def _add_to_clips(self, optimizer: keras.Optimizer, counts: Tensor) -> None:
+        self._clips = ops.add(self._clips, counts)
 
-_INTERCEPTED: tuple[tuple[type, str, Callable[..., Any]], ...] = (
-    (tf.GradientTape, "__enter__", StepLog._enter),
-    (tf.GradientTape, "gradient", StepLog._gradient),
-    (keras.Optimizer, "scale_loss", StepLog._scale_loss),
-    (keras.Optimizer, "apply", StepLog._apply),
-    (keras.optimizers.LossScaleOptimizer, "scale_loss", StepLog._scale_loss),
-    (keras.optimizers.LossScaleOptimizer, "apply", StepLog._apply),
-)
+    # Each class or module, the name of its function, and the method that stands in for that.
+    intercepted: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
+        (keras.Optimizer, "scale_loss", _scale_loss),
+        (keras.Optimizer, "apply", _apply),
+        (keras.optimizers.LossScaleOptimizer, "scale_loss", _scale_loss),
+        (keras.optimizers.LossScaleOptimizer, "apply", _apply),
+    )
 
 
 def _dispatch(
@@ -190,19 +222,10 @@ def _dispatch(
 ) -> Any:
     """Only the step's own calls are noted: not other threads', nested graphs' or nested calls."""
     log = _current.get()
-    if log is None or log._in_call or backends.current_graph() is not log._graph:
+    if log is None or log._in_call or log.current_trace() != log._trace:
         return method(*args, **kwargs)
     log._in_call = True
     try:
         return note(log, method, *args, **kwargs)
     finally:
         log._in_call = False
-
-
-def storage(variable: keras.Variable | tf.Variable) -> tf.Variable:
-    return private.storage(variable) if isinstance(variable, keras.Variable) else variable
-
-
-def total(loss: Any) -> Tensor:
-    """A tape differentiates the sum of its targets' elements."""
-    return tf.add_n([tf.reduce_sum(tf.cast(part, "float64")) for part in tf.nest.flatten(loss)])

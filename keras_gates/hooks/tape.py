@@ -1,18 +1,18 @@
 """Per-time-step gradient norms in a training loop of your own."""
 
 import contextlib
-import math
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_gates.framework.backends import require_tensorflow
+from keras_gates.errors import InputError
 from keras_gates.framework.private import Tensor
-from keras_gates.hooks.watch import CellCall, Watch, require_cell_calls
+from keras_gates.hooks.norms import ExampleNorms
+from keras_gates.hooks.watch import CellCall, Watch
 
 
-class GradientTape(tf.GradientTape):
+class GradientTape(tf.GradientTape, ExampleNorms):
     """A `tf.GradientTape` that also finds the gradient's norm at every time step.
 
     Example:
@@ -34,7 +34,11 @@ class GradientTape(tf.GradientTape):
         *,
         optimizer: keras.Optimizer | None = None,
     ) -> None:
-        require_tensorflow("GradientTape")
+        if (backend := keras.backend.backend()) != "tensorflow":
+            raise RuntimeError(
+                f"GradientTape needs Keras' TensorFlow backend, and the backend is {backend}. "
+                "Use `kg.FlowMonitor` there."
+            )
         super().__init__(persistent, watch_accessed_variables)
         self.seen = Watch(model, self._follow)
         self._optimizer = optimizer
@@ -68,33 +72,13 @@ class GradientTape(tf.GradientTape):
         self._loss_scale = self._optimizer.scale_loss(1.0) if self._optimizer else 1.0
         return gradients
 
-    @property
-    def norms(self) -> dict[str, dict[str, Tensor]]:
-        """By layer and state part, ‖∂target/∂state‖ as (batch, time). Padded steps are NaN."""
-        return {
-            name: dict(zip(call.parts, self._columns(call), strict=False))
-            for name, call in self._calls().items()
-        }
-
-    @property
-    def shares(self) -> dict[str, Tensor]:
-        """By layer, each step's share of an example's gradient of the recurrent kernel."""
-        shares = {}
-        for name, call in self._calls().items():
-            sizes = self._columns(call)[-1]
-            real = tf.where(tf.math.is_nan(sizes), tf.zeros_like(sizes), sizes)
-            shares[name] = sizes / tf.reduce_sum(real, axis=1, keepdims=True)
-        return shares
-
     def _calls(self) -> dict[str, CellCall]:
-        require_cell_calls(self.seen)
+        if not self.seen.cell_calls:
+            raise InputError(
+                f'No recurrent layer of "{self.seen.model.name}" ran in view of the hooks. They '
+                "see layers that subclass `keras.layers.RNN` and are called directly: not from "
+                "inside a further `tf.function`, `tf.while_loop` or `tf.cond`."
+            )
         if self._loss_scale is None:
             raise RuntimeError("There are no norms yet. Call `tape.gradient(loss, ...)` first.")
         return self.seen.by_name()
-
-    def _columns(self, call: CellCall) -> list[Tensor]:
-        norms = call.norms_or_zeros()
-        norms /= tf.cast(self._loss_scale, norms.dtype)
-        if call.scan.mask is not None:
-            norms = tf.where(call.scan.mask[..., None], norms, tf.cast(math.nan, norms.dtype))
-        return tf.unstack(norms, len(call.parts) + 1, axis=-1)

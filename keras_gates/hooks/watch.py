@@ -12,7 +12,6 @@ from keras_gates.cells.standard import state_names
 from keras_gates.engines import dispatch
 from keras_gates.engines.probes import OBSERVER
 from keras_gates.engines.scan import Scan
-from keras_gates.errors import InputError
 from keras_gates.framework import backends, private
 from keras_gates.framework.patching import never, overridden
 from keras_gates.framework.private import Tensor
@@ -21,13 +20,19 @@ from keras_gates.layers.whole_model import recurrent_layers
 
 @dataclasses.dataclass
 class CellCall:
-    """One cell's pass over a batch. `norms` is its probe's gradient, once that has been taken."""
+    """One cell's pass over a batch.
+
+    Attributes:
+        norms: its probe's gradient, once that has been taken.
+        is_hidden: a gradient may have reached it unseen, so a lack of `norms` doesn't mean zeros.
+    """
 
     name: str
     cell: Any
     scan: Scan
     probe: Tensor
     norms: Tensor | None = None
+    is_hidden: bool = False
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -53,7 +58,7 @@ class Watch:
 
     @contextlib.contextmanager
     def active(self) -> Iterator["Watch"]:
-        """Stock layers go through the seam for this long only."""
+        """Stock layers go through our engines for this long only."""
         self._graph = backends.current_graph()
         self._names = {layer: name for name, layer in recurrent_layers(self.model).items()}
         with contextlib.ExitStack() as changes:
@@ -79,22 +84,19 @@ class Watch:
         return self.follow(call)
 
     def by_name(self) -> dict[str, CellCall]:
-        """A layer's first call goes by its name, and later ones by "name.2" and so on.
-
-        Calls that no gradient reached are left out, unless that is true of all the layer's calls.
-        """
-        found: dict[str, CellCall] = {}
-        for name in dict.fromkeys(call.name for call in self.cell_calls):
-            calls = [call for call in self.cell_calls if call.name == name]
-            reached = [call for call in calls if call.norms is not None] or calls[:1]
-            found |= {f"{name}.{n}" if n > 1 else name: call for n, call in enumerate(reached, 1)}
-        return found
+        return by_name(self.cell_calls)
 
 
-def require_cell_calls(watch: Watch) -> None:
-    if not watch.cell_calls:
-        raise InputError(
-            f'No recurrent layer of "{watch.model.name}" ran in view of the hooks. They see layers '
-            "that subclass `keras.layers.RNN` and are called directly: not from inside a further "
-            "`tf.function`, `tf.while_loop` or `tf.cond`."
-        )
+def by_name(cell_calls: list[CellCall]) -> dict[str, CellCall]:
+    """A layer's first call goes by its name, and later ones by "name.2" and so on.
+
+    Calls that no gradient reached are left out, unless that is true of all the layer's calls.
+    """
+    found: dict[str, CellCall] = {}
+    for name in dict.fromkeys(call.name for call in cell_calls):
+        calls = [call for call in cell_calls if call.name == name]
+        shown = [call for call in calls if call.norms is not None]
+        if not (shown or any(call.is_hidden for call in calls)):
+            shown = calls[:1]
+        found |= {f"{name}.{n}" if n > 1 else name: call for n, call in enumerate(shown, 1)}
+    return found

@@ -5,12 +5,13 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import mlflow
 from mlflow.utils.autologging_utils import autologging_is_disabled
 
 from keras_gates.errors import InputError
-from keras_gates.framework.distribution import is_chief
 from keras_gates.framework.fitting import once_weights_are_final
+from keras_gates.hooks.backends import steps_class
 from keras_gates.tracking import store
 from keras_gates.tracking.outbox import send_leftovers
 from keras_gates.tracking.recorder import Recorder
@@ -55,7 +56,7 @@ class MlflowCallback(Recorder):
         self._unfinished: Any = None
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self.writes = is_chief(self.model.distribute_strategy)
+        self.writes = steps_class().is_chief(self.model)
         if self.writes:
             self._open_run()
         super().on_train_begin(logs)
@@ -75,7 +76,7 @@ class MlflowCallback(Recorder):
             self.log = RunLog.new(
                 store.Store(_experiment(uri), uri), self.run_name or self.model.name
             )
-            self.log.params(versions())
+            self.log.params(versions(keras.backend.backend()))
         self.run_id = self.log.run_id
         # Keras doesn't tell a callback that `fit` failed.
         self._unfinished = weakref.finalize(

@@ -3,9 +3,10 @@
 import importlib.metadata
 import platform
 
-_LIBRARIES = ("keras-gates", "keras", "tensorflow", "tensorflow-datasets", "mlflow", "numpy")
 
-
-def versions() -> dict[str, str]:
-    found = {f"version.{name}": importlib.metadata.version(name) for name in _LIBRARIES}
+def versions(backend: str = "tensorflow") -> dict[str, str]:
+    """`backend` is Keras'. Only with TensorFlow are data sets read."""
+    datasets = ["tensorflow-datasets"] if backend == "tensorflow" else []
+    libraries = ("keras-gates", "keras", backend, *datasets, "mlflow", "numpy")
+    found = {f"version.{name}": importlib.metadata.version(name) for name in libraries}
     return found | {"version.python": platform.python_version()}

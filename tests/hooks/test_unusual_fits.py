@@ -296,7 +296,7 @@ def test_a_fit_that_fails_before_a_step_leaves_nothing_to_the_next():
 
 
 @pytest.mark.parametrize("run_eagerly", [False, True])
-@pytest.mark.parametrize("failing", ["step_log.Backward", "probed_step._norm"])
+@pytest.mark.parametrize("failing", ["backends.tensorflow.Backward", "probed_step._totals"])
 def test_probes_that_fail_cost_no_step(failing, run_eagerly, monkeypatch):
     def fail(*_):
         raise KeyError("a bug")
