@@ -10,7 +10,7 @@ from keras_gates.framework import private
 from keras_gates.hooks.backends import steps_class
 from keras_gates.hooks.missed import Missed
 from keras_gates.hooks.record import Record
-from keras_gates.hooks.steps import Logs
+from keras_gates.hooks.steps import Logs, Steps
 from keras_gates.layers.whole_model import recurrent_layers
 
 
@@ -39,7 +39,7 @@ class Runner:
         self._has_begun = self._has_probed = self._probe_failed = False
         if isinstance(stale := model.train_function, Runner):
             model.train_function = stale._steps.plain
-        self._steps = steps_class()(model, model.train_function)
+        self._steps: Steps = steps_class()(model, model.train_function)
 
     def run_next(self, listener: Listener) -> None:
         """From `on_train_batch_begin`. Of several callbacks' runners, the first serves all."""

@@ -49,7 +49,10 @@ class Log(StepLog):
         self._clips = jax.new_ref(ops.zeros(2, "float32"))  # which a branch can write to
 
     current_trace = staticmethod(jax.extend.core.get_opaque_trace_state)
-    id_of = staticmethod(id)
+
+    @staticmethod
+    def id_of(variable: Any) -> int:
+        return id(variable)  # which holds no value during `fit`
 
     def follow(self, call: CellCall) -> Tensor:
         return tied(self.model, call, functools.partial(self._note_norms, call))

@@ -25,7 +25,7 @@ class _Tie(torch.autograd.Function):
         return probe.clone()
 
     @staticmethod
-    def backward(ctx: Any, norms: Tensor) -> tuple[None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, norms: Tensor) -> tuple[None, ...]:
         ctx.listener(norms.detach())
         return (None,) * len(ctx.needs_input_grad)
 
