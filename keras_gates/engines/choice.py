@@ -54,8 +54,8 @@ def objection(layer: Any, cell: Any) -> str | None:
         return "the layer was built with use_cudnn=True"
     if change := why_no_equations(cell):
         return f"{type(cell).__name__} {change}"
-    if keras.backend.backend() != "tensorflow":
-        return f"the fused engine needs the TensorFlow backend, not {keras.backend.backend()}"
+    if keras.backend.backend() not in bindings.BACKENDS:
+        return f"the fused engine doesn't run on the {keras.backend.backend()} backend"
     if cell.compute_dtype not in ("float32", "float64"):
         return f"the fused engine computes in float32 or float64, not {cell.compute_dtype}"
     if device := backends.accelerator_of(cell):
@@ -78,14 +78,15 @@ def lasting_objection(layer: Any, cell: Any) -> str | None:
     return program if isinstance(program, str) else None
 
 
+@backends.uncompiled
 def fused_program(recurrence: Recurrence, scan: Scan) -> "Program | str":
     """For a cell with no `objection`: this call's program, or why it needs the portable engine."""
     from keras_gates.engines.fused.programs import program_of
 
     weights = [*recurrence.weights.values()]
     if any(weight.dtype != scan.x.dtype for weight in weights):
-        return f"the cell computes in {scan.x.dtype.name}, and has a weight of another dtype"
-    if reason := bindings.objection([scan.x, *weights], scan.training):
+        return "the cell has a weight of another dtype than it computes in"
+    if reason := bindings.objection([scan.x, *scan.states, *weights], scan.training):
         return reason
     return program_of(recurrence)
 

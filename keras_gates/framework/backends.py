@@ -2,11 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import keras
 
 from keras_gates.framework import private
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def require_tensorflow(what: str) -> None:
@@ -20,6 +23,15 @@ def require_tensorflow(what: str) -> None:
 
 def _on(backend: str) -> bool:
     return keras.backend.backend() == backend
+
+
+def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
+    """A decorator for Python that `torch.compile` must run as it is, between two of its graphs."""
+    if not _on("torch"):
+        return function
+    import torch
+
+    return torch.compiler.disable(function)
 
 
 def current_graph() -> object:

@@ -311,3 +311,38 @@ def forbid_saving(reason: str) -> None:
     graph = tf.compat.v1.get_default_graph()
     if graph.building_function:
         graph.mark_as_unsaveable(reason)
+
+
+def apply_op(op_type: str, **arguments: Any) -> list[Tensor]:
+    """Add an op that has no Python wrapper to the graph being traced."""
+    from tensorflow.python.framework import op_def_library
+
+    return op_def_library.apply_op(op_type, **arguments)
+
+
+def call_stablehlo(module: str, arguments: list[Tensor], dtypes: list[Any]) -> list[Tensor]:
+    """In a TensorFlow graph for a CPU, call a module whose results are vectors of these dtypes."""
+    from tensorflow.compiler.tf2xla.python import xla
+
+    shapes = [[None]] * len(dtypes)
+    return xla.call_module(
+        arguments, version=9, module=module, platforms=["CPU"], Tout=dtypes, Sout=shapes
+    )
+
+
+def called_from(*packages: str) -> bool:
+    return any(module.startswith(packages) for module, _ in _callers())
+
+
+def torch_is_intercepted() -> bool:
+    """Whether a transform of `torch.func`, or a tracer's dispatch mode, is watching every op."""
+    import torch
+
+    return torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def torch_has_storage(tensor: Tensor) -> bool:
+    """False for the tensors that stand for a whole batch in a vectorised backward pass."""
+    import torch
+
+    return torch._C._has_storage(tensor)

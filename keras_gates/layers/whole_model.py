@@ -64,8 +64,7 @@ def unfused_layers(model: keras.Layer) -> dict[str, str]:
     of its own shows only once it has been called.
     """
     reasons = {name: _why_unfused(layer) for name, layer in recurrent_layers(model).items()}
-    for_all = "the model is compiled by XLA" if getattr(model, "jit_compile", False) else None
-    return {name: why for name, reason in reasons.items() if (why := reason or for_all)}
+    return {name: reason for name, reason in reasons.items() if reason}
 
 
 def _why_unfused(layer: keras.layers.RNN) -> str | None:

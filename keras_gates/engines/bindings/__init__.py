@@ -12,7 +12,10 @@ import keras
 
 from keras_gates.compiler.cpu.runtime import threads
 from keras_gates.compiler.cpu.runtime.routine import Routine
+from keras_gates.framework import backends
 from keras_gates.framework.private import Tensor
+
+BACKENDS = ("tensorflow", "jax", "torch")
 
 
 class Function(Protocol):
@@ -37,11 +40,13 @@ class Function(Protocol):
         """
 
 
+@backends.uncompiled
 def apply(function: Function, primals: list[Tensor], fixed: list[Tensor]) -> list[Tensor]:
     """The function's outputs."""
     return _binding().apply(function, primals, fixed)
 
 
+@backends.uncompiled
 def objection(primals: list[Tensor], training: bool) -> str | None:
     """Why the call or trace in progress can't hold a routine of these tensors."""
     return _binding().objection(primals, training)

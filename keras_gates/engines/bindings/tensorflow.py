@@ -1,25 +1,18 @@
 """Routines as a TensorFlow function that can be differentiated any number of times."""
 
+import functools
 import itertools
 import os
 from collections.abc import Callable
 
-import numpy as np
 import tensorflow as tf
 
-from keras_gates.compiler.cpu.runtime import memory
-from keras_gates.compiler.cpu.runtime.routine import Arithmetic, Routine, Sizes, run
-from keras_gates.engines.bindings import Function
+from keras_gates.compiler.cpu.runtime.routine import Routine
+from keras_gates.engines.bindings import Function, tensorflow_calls
 from keras_gates.framework import private
 from keras_gates.framework.private import Tensor
 
 Gradient = Callable[..., list[Tensor | None]]
-
-_TENSORS = Arithmetic(
-    maximum=lambda a, b: tf.maximum(_int64(a), _int64(b)),
-    where=lambda holds, a, b: tf.where(holds, _int64(a), _int64(b)),
-    isqrt=lambda n: _int64(tf.sqrt(tf.cast(n, tf.float64) + 0.5)),
-)
 
 
 def thread_limit() -> int:
@@ -31,8 +24,8 @@ def objection(primals: list[Tensor], training: bool) -> str | None:
     """Only graphs that are known to stay in this process get the kernels."""
     if tf.executing_eagerly():
         return None
-    if private.tracing_for_xla():
-        return "the call is being compiled by XLA"
+    if private.tracing_for_xla() and not tensorflow_calls.IS_NATIVE:
+        return "the call is being compiled by XLA, which takes no plug-ins on Windows"
     tracer = private.tracer()
     if tracer == "export":
         return "the model is being exported"
@@ -49,18 +42,20 @@ def apply(function: Function, primals: list[Tensor], fixed: list[Tensor]) -> lis
     taped = tuple(private.on_tape([primal]) for primal in primals)
     keep = any(taped)
     wanted = taped if keep else (True,) * len(primals)
+    # Asked now, since a gradient's graph doesn't always know that XLA will compile it.
+    call = functools.partial(tensorflow_calls.call, for_xla=private.tracing_for_xla())
 
     @tf.custom_gradient
     def forward(*primals: Tensor) -> tuple[list[Tensor], Gradient]:
-        *outputs, residuals = _call(function.forward(keep), [*primals, *fixed])
+        *outputs, residuals = call(function.forward(keep), [*primals, *fixed])
 
         def gradient(*cotangents: Tensor) -> list[Tensor | None]:
-            kept = residuals if keep else _call(function.forward(True), [*primals, *fixed])[-1]
+            kept = residuals if keep else call(function.forward(True), [*primals, *fixed])[-1]
             arguments = [*primals], fixed, kept, [*map(tf.convert_to_tensor, cotangents)]
-            found = iter(_backward(function, wanted, *arguments))
+            found = iter(_backward(call, function, wanted, *arguments))
             # A tape outside a graph may want more. TensorFlow prunes this op if none does.
             rest = tuple(not (flag or tf.executing_eagerly()) for flag in wanted)
-            more = iter(_backward(function, rest, *arguments) if any(rest) else [])
+            more = iter(_backward(call, function, rest, *arguments) if any(rest) else [])
             return [next(found if flag else more, None) for flag in wanted]
 
         return outputs, gradient
@@ -69,6 +64,7 @@ def apply(function: Function, primals: list[Tensor], fixed: list[Tensor]) -> lis
 
 
 def _backward(
+    call: Callable[[Routine, list[Tensor]], list[Tensor]],
     function: Function,
     wanted: tuple[bool, ...],
     primals: list[Tensor],
@@ -95,45 +91,10 @@ def _backward(
                 return outer.gradient(score, [*tensors], unconnected_gradients="zero")
 
         inputs = [*own_primals, *fixed, residuals, *own_cotangents]
-        return _call(function.backward(wanted), inputs), gradient
+        return call(function.backward(wanted), inputs), gradient
 
     return backward(*primals, *cotangents)
 
 
 def _dot(left: list[Tensor], right: list[Tensor]) -> Tensor:
     return tf.add_n([tf.reduce_sum(tf.multiply(a, b)) for a, b in zip(left, right, strict=True)])
-
-
-def _call(routine: Routine, inputs: list[Tensor]) -> list[Tensor]:
-    if tf.executing_eagerly():
-        return [*map(_adopt, run(routine, [*map(np.asarray, inputs)]))]
-    private.forbid_saving(
-        "It was traced for training, and holds keras-gates' fused engine, which can't be "
-        "saved. Export with `model.export`, pass the `tf.function` itself rather than a "
-        'concrete one, or build the layer with engine="portable".'
-    )
-    shapes = routine.result_shapes([*map(_sizes, inputs)], _TENSORS)
-    dtypes = [inputs[0].dtype] * len(shapes)
-    results = tf.numpy_function(lambda *a: run(routine, a), inputs, dtypes, stateful=False)
-    results = tf.nest.flatten(results)
-    for result, shape in zip(results, shapes, strict=True):
-        result.set_shape([size if isinstance(size, int) else None for size in shape])
-    return results
-
-
-def _adopt(array: np.ndarray) -> Tensor:
-    """The array as a tensor, without a copy."""
-    if array.size and array.ctypes.data % memory.ALIGNMENT == 0:
-        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
-    return tf.convert_to_tensor(array)
-
-
-def _sizes(tensor: Tensor) -> Sizes:
-    return tuple(
-        tf.shape(tensor, tf.int64)[axis] if size is None else size
-        for axis, size in enumerate(tensor.shape)
-    )
-
-
-def _int64(size: int | Tensor) -> Tensor:
-    return tf.cast(size, tf.int64)

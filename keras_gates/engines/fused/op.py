@@ -11,9 +11,11 @@ from keras_gates.engines.fused.passes import Plan
 from keras_gates.engines.fused.program import Program
 from keras_gates.engines.fused.runner import Backward, Forward
 from keras_gates.engines.scan import Result, Scan
+from keras_gates.framework import backends
 from keras_gates.framework.private import Tensor
 
 
+@backends.uncompiled
 def run(program: Program, recurrence: Recurrence, scan: Scan) -> Result:
     plan = Plan(
         program,
@@ -32,7 +34,18 @@ def run(program: Program, recurrence: Recurrence, scan: Scan) -> Result:
     if program.constants:
         fixed["constants"] = ops.convert_to_tensor(program.constant_values, program.dtype)
     forward = Forward(plan, (*primals, *fixed), recurrence.cell.units, keep=True)
-    function = _Function(forward, recurrence, scan)
+    function = _Function(
+        forward,
+        dataclasses.replace(
+            recurrence,
+            weights=dict.fromkeys(recurrence.weights),
+            input_masks=[],
+            recurrent_masks=[],
+        ),
+        dataclasses.replace(
+            scan, x=None, states=[None] * len(scan.states), mask=None, cuts=None, probe=None
+        ),
+    )
     *outputs, stacked = bindings.apply(function, [*primals.values()], [*fixed.values()])
     states = ops.unstack(stacked, len(scan.states))
     last = recurrence.output(states)

@@ -9,11 +9,12 @@ import collections
 import dataclasses
 import functools
 
+import keras
 import numpy as np
 
 from keras_gates.cells.equations import Recurrence
+from keras_gates.engines.fused import symbolic
 from keras_gates.engines.fused.expression import Expr, gradients, in_order, leaf, substitute
-from keras_gates.engines.fused.tracing import trace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,11 +94,14 @@ def leaves(kind: str, count: int) -> list[Expr]:
 
 def trace_program(recurrence: Recurrence) -> Program:
     """Raises `Unfusable` if the cell has none."""
-    dtype = recurrence.weights["kernel"].dtype.name
+    dtype = keras.backend.standardize_dtype(recurrence.weights["kernel"].dtype)
     gates, states = len(recurrence.gates), len(recurrence.states)
     x = leaves("slot", gates)
     r = leaves("recurrent", gates if "recurrent_kernel" in recurrence.weights else 0)
     arguments = [x, r, leaves("state", states), leaves("unit", len(recurrence.unit_names))]
+    trace = symbolic.trace
+    if keras.backend.backend() == "tensorflow":
+        from keras_gates.engines.fused.tracing import trace
     new_states, constants = trace(recurrence.update, arguments, recurrence.cell, dtype)
 
     users = collections.defaultdict(list)

@@ -9,12 +9,12 @@ from collections.abc import Hashable
 from typing import Any
 
 import cachetools
-import tensorflow as tf
+import keras
 
 from keras_gates.cells.equations import Recurrence
 from keras_gates.compiler.locks import fork_safe_lock
 from keras_gates.engines.fused.program import Program, trace_program
-from keras_gates.engines.fused.tracing import Unfusable
+from keras_gates.engines.fused.symbolic import Unfusable
 
 _latest: weakref.WeakKeyDictionary[Any, Program] = weakref.WeakKeyDictionary()  # by cell
 
@@ -24,6 +24,10 @@ def program_of(recurrence: Recurrence) -> Program | str:
     try:
         if recurrence.is_built_in:
             return _built_in(recurrence)
+        if keras.backend.backend() != "tensorflow":
+            raise Unfusable("only TensorFlow traces cells of one's own")
+        import tensorflow as tf
+
         return _steady(recurrence) if tf.executing_eagerly() else trace_program(recurrence)
     except Unfusable as reason:
         return f"the update of {type(recurrence.cell).__name__} can't be fused: {reason}"

@@ -14,12 +14,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gates.engines.fused.expression import Expr, apply, constant, leaf, sign, where
+from keras_gates.engines.fused.symbolic import Unfusable
 from keras_gates.errors import InputError
 from keras_gates.framework import private
-
-
-class Unfusable(Exception):
-    """The function does something that the kernels can't. The message says what."""
 
 
 def _is_nan(x: Expr) -> Expr:

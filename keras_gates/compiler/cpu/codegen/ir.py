@@ -206,6 +206,8 @@ class Variable:
 class Code:
     """One function under construction. It takes a block of 64-bit arguments, named as it goes."""
 
+    signature = ir.FunctionType(ir.VoidType(), [POINTER])
+
     def __init__(self, name: str, target: Target, dtype: str) -> None:
         self.name, self.target, self.dtype, self.lanes = name, target, dtype, target.lanes(dtype)
         self.real = ir.FloatType() if dtype == "float32" else ir.DoubleType()
@@ -213,7 +215,7 @@ class Code:
         self.suffix = f"v{self.lanes}f{dtype[-2:]}"  # in the names of intrinsics
         self.module = ir.Module(name)
         self.module.triple = target.triple
-        function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [POINTER]), name)
+        function = ir.Function(self.module, self.signature, name)
         entry, body = function.append_basic_block(), function.append_basic_block()
         ir.IRBuilder(entry).branch(body)
         self.builder = ir.IRBuilder(body)

@@ -17,11 +17,11 @@ from keras_gates.compiler.cpu.codegen import jit
 from keras_gates.compiler.cpu.codegen.jit import Kernel
 from keras_gates.compiler.cpu.codegen.target import Target
 from keras_gates.compiler.cpu.kernels.moves import emit_copy
-from keras_gates.compiler.cpu.runtime import memory, threads
+from keras_gates.compiler.cpu.runtime import memory, queue
 
 Shape = tuple[int, ...]
 
-_INTEGER, _SCRATCH, _FIRST_INPUT = range(3)
+INTEGER, SCRATCH, FIRST_INPUT = range(3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,18 +76,18 @@ class CommandBuffer:
     def input(self, index: int, dtype: str | None = None) -> BufferView:
         """An input of the compute dtype, or of `dtype="bool"`. A run refuses any other."""
         dtype = self.input_dtypes[index] = dtype or self.dtype
-        return _whole(_FIRST_INPUT + index, self.inputs[index], dtype)
+        return _whole(FIRST_INPUT + index, self.inputs[index], dtype)
 
     def result(self, shape: Shape) -> BufferView:
         """The next result. It starts with no particular content."""
-        buffer = _FIRST_INPUT + len(self.inputs) + len(self.results)
+        buffer = FIRST_INPUT + len(self.inputs) + len(self.results)
         self.results.append(shape)
         return _whole(buffer, shape, self.dtype)
 
     def scratch(self, rows: int, columns: int, itemsize: int | None = None) -> BufferView:
         """Memory that lasts for one run, and starts with no particular content."""
         view = BufferView(
-            _SCRATCH, self.scratch_bytes, rows, columns, columns, itemsize or self.itemsize
+            SCRATCH, self.scratch_bytes, rows, columns, columns, itemsize or self.itemsize
         )
         self.scratch_bytes += memory.round_up(rows * columns * view.itemsize, memory.ALIGNMENT)
         return view
@@ -99,16 +99,18 @@ class CommandBuffer:
 
     def call(self, kernel: Kernel, arguments: Mapping[str, Argument]) -> Command:
         """A view called `name` also supplies the argument `name_stride`."""
+        if len(kernel.arguments) > queue.MOST_ARGUMENTS:
+            raise ValueError(f"A kernel can't take more than {queue.MOST_ARGUMENTS} arguments.")
         self._kernels.add(kernel)
         words = [kernel.address, len(kernel.arguments)]
         for name in kernel.arguments:
             if name not in arguments and name.endswith("_stride"):
                 view = arguments[name.removesuffix("_stride")]
-                words += [_INTEGER, view.stride if isinstance(view, BufferView) else 0]
+                words += [INTEGER, view.stride if isinstance(view, BufferView) else 0]
             elif isinstance(value := arguments[name], BufferView):
                 words += [value.buffer, value.offset]
             else:
-                words += [_INTEGER, int(value or 0)]
+                words += [INTEGER, int(value or 0)]
         return words
 
     def copy(
@@ -167,7 +169,7 @@ class CommandBuffer:
         results = [memory.empty(shape, self.dtype) for shape in self.results]
         scratch = memory.empty((self.scratch_bytes,), "uint8")
         buffers = [scratch, *map(np.ascontiguousarray, arrays), *results]
-        threads.run(self.address, [0, *[buffer.ctypes.data for buffer in buffers]], self.threads)
+        queue.run(self.address, self.threads, [0, *[buffer.ctypes.data for buffer in buffers]])
         return results
 
 

@@ -1,21 +1,16 @@
-"""The threads that scripts run on."""
+"""How many threads to use, and on which cores."""
 
-import collections
-import contextlib
-import ctypes
 import functools
 import math
 import os
-import threading
 from pathlib import Path
 
-from keras_gates.compiler.cpu.codegen import jit, target
-from keras_gates.compiler.cpu.runtime import queue
+from keras_gates.compiler.cpu.codegen.ir import I64
+from keras_gates.compiler.cpu.runtime.native import C_LIBRARY, CFunction, Struct
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 _HAS_AFFINITY = hasattr(os, "sched_getaffinity")
-_current_core = ctypes.PyDLL(None).sched_getcpu if _HAS_AFFINITY else None
-_new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_CPU_SET_WORDS = 16  # of 64 cores each
 
 
 @functools.cache
@@ -31,48 +26,14 @@ def allowance(limit: int = 0) -> int:
     return min(filter(None, limits))
 
 
-class _Worker(threading.Thread):
-    """A thread that lives in the `serve` kernel, and so never asks for the GIL."""
-
-    def __init__(self) -> None:
-        super().__init__(name="keras-gates", daemon=True)
-        self.serve, self.avoided_core = jit.shared(queue.emit_serve, target.host()), None
-        self.mailbox = (ctypes.c_int64 * (queue.JOB + 1))()
-        self.mailbox[queue.LOCK] = _new_lock()
-        self.mailbox[queue.SIGNALLED] = 1  # as a new lock is free
-        self.start()
-
-    def run(self) -> None:
-        self.serve(self.mailbox)
-
-    def avoid_this_core(self) -> None:
-        """TensorFlow's idle threads spin, so Linux would often wake this on the caller's core."""
-        if _current_core and self.native_id and (core := _current_core()) != self.avoided_core:
-            self.avoided_core = core
-            with contextlib.suppress(OSError):  # the caller has only that core
-                os.sched_setaffinity(self.native_id, os.sched_getaffinity(0) - {core})
-
-
-_idle: collections.deque[_Worker] = collections.deque()
-if hasattr(os, "register_at_fork"):  # a child inherits the workers, but not their threads
-    os.register_at_fork(after_in_child=_idle.clear)
-
-
-def _worker() -> _Worker:
-    try:
-        worker = _idle.pop()
-    except IndexError:
-        worker = _Worker()
-    worker.avoid_this_core()
-    return worker
-
-
-def run(script: int, addresses: list[int], threads: int) -> None:
-    """Run the script at this address on `threads` threads, this one among them."""
-    workers = [_worker() for _ in range(threads - 1)]
-    mailboxes = [ctypes.addressof(worker.mailbox) for worker in workers]
-    words = [script, len(workers), 0, 0, *mailboxes, *addresses]
-    try:
-        jit.shared(queue.emit_lead, target.host())((ctypes.c_int64 * len(words))(*words))
-    finally:
-        _idle.extend(workers)
+def keep_off_this_core(code: CFunction, worker: Struct) -> None:
+    """A framework's idle threads spin, so Linux would often wake a worker on the caller's core."""
+    if not _HAS_AFFINITY:
+        return
+    core, cores = code.invoke_int(C_LIBRARY.sched_getcpu), code.local_array(I64, _CPU_SET_WORDS)
+    with code.when((core >= 0) & ~core.equals(worker.avoided_core)):
+        worker.avoided_core, size = core, 8 * _CPU_SET_WORDS
+        with code.when(code.invoke_int(C_LIBRARY.sched_getaffinity, 0, size, cores).equals(0)):
+            cores[core >> 6] &= -1 - (code.index(1) << (core & 63))
+            # This fails, and changes nothing, if the caller has only that core.
+            code.invoke(C_LIBRARY.sched_setaffinity, worker.thread_id, size, cores)
