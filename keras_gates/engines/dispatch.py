@@ -163,6 +163,7 @@ def _run_best(
     layer: Any, cell: Any, recurrence: Recurrence | None, scan: Scan
 ) -> tuple[Result, Engine]:
     wish, reason = getattr(layer, "engine", "auto"), objection(layer, cell)
+    scan = with_batch_checked(layer, scan)
     if recurrence and not reason:
         if wish == "auto" and is_streaming(recurrence, scan):
             reason = "for one time step, plain ops cost less than a kernel call"
@@ -179,7 +180,7 @@ def _run_best(
         )
     if recurrence and wish == "auto" and is_streaming(recurrence, scan):
         scan = dataclasses.replace(scan, unroll=True)
-    result, how = _run_portably(layer, cell, recurrence, with_batch_checked(layer, scan))
+    result, how = _run_portably(layer, cell, recurrence, scan)
     return result, Engine("portable", f"{reason}; it runs {how}" if how else str(reason))
 
 

@@ -30,9 +30,9 @@ def check_stateful_batch(layer: keras.layers.RNN, rows: int | None) -> None:
 
 
 def with_batch_checked(layer: keras.layers.RNN, scan: Scan) -> Scan:
-    """The same check for a portable loop in a graph that learns its batch size only as it runs.
+    """The same check in a graph that learns its batch size only as it runs.
 
-    A batch of one would otherwise be broadcast over the states. The fused engine has its own check.
+    A batch of one would otherwise be broadcast over the states.
     """
     if (batch := _carried_rows(layer)) is None or scan.x.shape[0] is not None:
         return scan

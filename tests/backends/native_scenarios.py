@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import warnings
 
 import keras
 import numpy as np
@@ -43,16 +44,17 @@ def assert_same(programs, engine="fused", cell="LSTM"):
 
 
 def model_of(layer):
-    return keras.Sequential([keras.Input((4, 3)), layer])
+    return keras.Sequential([keras.Input((4, 3), len(X) if layer.stateful else None), layer])
 
 
 def scenario_fit_and_predict_with_a_partial_last_batch():
-    for cell in ("SimpleRNN", "LSTM", "GRU"):
-        models = [*map(model_of, twins(cell))]
+    for cell, stateful in {"SimpleRNN": False, "LSTM": False, "GRU": True}.items():
+        models = [*map(model_of, twins(cell, stateful=stateful))]
+        batch = len(X) if stateful else 3
         for model in models:
             model.compile(keras.optimizers.SGD(0.5), "mse")
-            model.fit(X, X[:, 0], batch_size=3, shuffle=False, verbose=0)
-        assert_close(*([m.predict(X, batch_size=3, verbose=0), m.get_weights()] for m in models))
+            model.fit(X, X[:, 0], batch, epochs=2, shuffle=False, verbose=0)
+        assert_close(*([m.predict(X, batch, verbose=0), m.get_weights()] for m in models))
         assert models[0].layers[0].last_engine.name == "fused"
 
 
@@ -188,5 +190,7 @@ def scenario_torch_compiles_and_exports():
         )
     )
     ours.export("model.pt2", format="torch", input_signature=[keras.InputSpec("float32", X.shape)])
-    for exported in (torch.export.load("model.pt2").module(), torch.jit.trace(ours, x)):
+    with warnings.catch_warnings(action="ignore"):  # the tracer's, about every shape
+        traced = torch.jit.trace(ours, x)
+    for exported in (torch.export.load("model.pt2").module(), traced):
         assert_close(exported(2 * x), stock(2 * x))

@@ -37,17 +37,6 @@ def test_what_cannot_be_fused_falls_back_or_raises_with_the_reason(cell, options
         getattr(kg, cell)(5, engine="fused", **options)(X)
 
 
-@each_cell
-def test_xla_gets_the_portable_engine(cell):
-    layers = twins(cell, X.shape, engine="auto")
-    for layer in layers:
-        model = keras.Sequential([keras.Input((4, 3)), layer])
-        model.compile("sgd", "mse", jit_compile=True)
-        model.fit(X, normal(2, 5), shuffle=False, verbose=0)
-    assert "XLA" in layers[0].last_engine.reason
-    assert_close(*(layer.get_weights() for layer in layers))
-
-
 def test_only_graphs_that_stay_in_the_process_are_fused():
     layer = kg.LSTM(3)
     assert layer.last_engine is None

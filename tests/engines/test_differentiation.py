@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import (
+    STANDARD,
     assert_close,
     each_cell,
     each_engine,
@@ -18,7 +19,11 @@ from keras_gates.compiler.cpu.runtime import routine
 from keras_gates.engines.fused import passes
 
 X = tf.constant(normal(3, 4, 2))
-in_both_modes = pytest.mark.parametrize("mode", [lambda f: f, tf.function], ids=["eager", "graph"])
+MODES = {"eager": lambda f: f, "graph": tf.function, "xla": tf.function(jit_compile=True)}
+# The bindings know nothing of cells, so each mode takes another one.
+in_each_mode = pytest.mark.parametrize(
+    ("cell", "mode"), [*zip(STANDARD, MODES.values(), strict=True)], ids=MODES
+)
 
 
 def variables(layer):
@@ -53,8 +58,7 @@ def test_against_finite_differences(cell, engine):
     assert layer.last_engine.name == engine
 
 
-@each_cell
-@in_both_modes
+@in_each_mode
 def test_a_layer_called_twice_on_a_persistent_tape(cell, mode):
     def gradients(layer):
         with tf.GradientTape(persistent=True) as tape:
@@ -65,8 +69,7 @@ def test_a_layer_called_twice_on_a_persistent_tape(cell, mode):
     assert_same(gradients, cell, mode)
 
 
-@each_cell
-@in_both_modes
+@in_each_mode
 def test_second_order(cell, mode):
     def penalty_gradients(layer):
         with tf.GradientTape() as outer:
@@ -82,8 +85,7 @@ def test_second_order(cell, mode):
     assert_same(penalty_gradients, cell, mode)
 
 
-@each_cell
-@in_both_modes
+@in_each_mode
 @pytest.mark.parametrize("kind", ["jacobian", "batch_jacobian"])
 def test_jacobians(cell, mode, kind):
     def jacobian(layer):
@@ -105,8 +107,7 @@ def test_forward_mode(cell):
     assert_same(tangent, cell)
 
 
-@each_cell
-@in_both_modes
+@in_each_mode
 def test_recompute_grad(cell, mode):
     def gradients(layer):
         with tf.GradientTape() as tape:

@@ -147,7 +147,8 @@ def test_arrays_of_more_than_two_gigabytes():
         {"state": (5, 4)},
     ],
 )
-def test_shapes_known_only_at_run_time_are_refused_before_the_kernel(wrong):
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_shapes_known_only_at_run_time_are_refused_before_the_kernel(wrong, jit_compile):
     layer = kg.GRU(4, engine="fused")
     layer.build((None, None, 3))
     specs = [
@@ -156,10 +157,11 @@ def test_shapes_known_only_at_run_time_are_refused_before_the_kernel(wrong):
         tf.TensorSpec([None] * 2),
     ]
     call = tf.function(
-        lambda x, mask, h: layer(x, [h], mask=mask, training=True), input_signature=specs
+        lambda x, mask, h: layer(x, [h], mask=mask, training=True), specs, jit_compile=jit_compile
     )
     shapes = {"x": (2, 4, 3), "mask": (2, 4), "state": (2, 4)} | wrong
-    with pytest.raises(tf.errors.InvalidArgumentError, match="Received"):
+    refusal = "Received|Incompatible shapes" if jit_compile else "Received"  # XLA may see it first
+    with pytest.raises(tf.errors.InvalidArgumentError, match=refusal):
         call(tf.ones(shapes["x"]), tf.ones(shapes["mask"], "bool"), tf.ones(shapes["state"]))
 
 

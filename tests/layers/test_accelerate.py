@@ -101,7 +101,7 @@ def test_it_says_which_layers_stay_slow_and_why(caplog):
     model.predict(X, verbose=0)
     assert foretold == {layer.name: layer.last_engine.reason for layer in stack}
     model.compile("sgd", "mse", jit_compile=True)
-    assert "XLA" in kg.unfused_layers(model)[model.layers[-1].name]
+    assert kg.unfused_layers(model) == foretold
 
 
 def test_a_model_within_the_model_is_traced_anew():

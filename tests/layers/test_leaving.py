@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 
 import keras
 import numpy as np
@@ -109,11 +110,12 @@ def test_exports_run_in_a_process_without_this_package(tmp_path):
     assert run_python(code, cwd=tmp_path).split()[-1] == "4"
 
 
-def python_ops(path):
-    return (path / "saved_model.pb").read_bytes().count(b"PyFunc")
+def our_ops(path):
+    return re.findall(b"KerasGates|XlaCallModule|PyFunc", (path / "saved_model.pb").read_bytes())
 
 
-def test_training_mode_graphs_are_exported_without_the_kernels(tmp_path):
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_training_mode_graphs_are_exported_without_the_kernels(jit_compile, tmp_path):
     model, spec = model_of(kg, "LSTM"), tf.TensorSpec((None, None, 3))
     archive = keras.export.ExportArchive()
     archive.track(model)
@@ -122,12 +124,12 @@ def test_training_mode_graphs_are_exported_without_the_kernels(tmp_path):
 
     module = tf.Module()
     module.weights = [weight.value for weight in model.variables]
-    module.sample = tf.function(lambda x: model(x, training=True), input_signature=[spec])
+    module.sample = tf.function(lambda x: model(x, training=True), [spec], jit_compile=jit_compile)
     module.sample(X)
     assert model.layers[1].last_engine.name == "fused"
     tf.saved_model.save(module, str(tmp_path / "module"))
     for path in (tmp_path / "archive", tmp_path / "module"):
-        assert python_ops(path) == 0
+        assert not our_ops(path)
         loaded = tf.saved_model.load(str(path))
         assert_close(loaded.sample(X), model(X))
 

@@ -11,6 +11,7 @@ from keras_gates.compiler.cpu.runtime.routine import Routine
 from keras_gates.engines.bindings import Function, tensorflow_calls
 from keras_gates.framework import private
 from keras_gates.framework.private import Tensor
+from keras_gates.framework.shapes import is_sized_by_values
 
 Gradient = Callable[..., list[Tensor | None]]
 
@@ -24,8 +25,11 @@ def objection(primals: list[Tensor], training: bool) -> str | None:
     """Only graphs that are known to stay in this process get the kernels."""
     if tf.executing_eagerly():
         return None
-    if private.tracing_for_xla() and not tensorflow_calls.IS_NATIVE:
-        return "the call is being compiled by XLA, which takes no plug-ins on Windows"
+    if private.tracing_for_xla():
+        if not tensorflow_calls.IS_NATIVE:
+            return "the call is being compiled by XLA, which takes no plug-ins on Windows"
+        if is_sized_by_values(primals):
+            return "the input's shape depends on values, which XLA allows only for its own ops"
     tracer = private.tracer()
     if tracer == "export":
         return "the model is being exported"

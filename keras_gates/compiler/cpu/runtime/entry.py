@@ -55,7 +55,7 @@ class Buffer(NamedTuple):
 class _Plan(ctypes.Structure):
     """An entry of the table. A caller makes it `busy` while it runs or replaces it.
 
-    `error` is 0 or a message. `results` lists those that the framework leaves us to allocate.
+    `error` is 0 or the address of a message. `results` is that of an array of `_Result`.
     """
 
     _fields_ = native.words(
@@ -85,39 +85,41 @@ class Entry:
         code: CFunction,
         buffer: Callable[[Value], Buffer],
         inputs: Value,
-        results: Value,
+        results: Value | Callable[[Value, Struct, Value], None],
         fail: Callable[[Value], None],
-        hand_over: Callable[[Value, Struct, Value], None] = lambda *_: None,
     ) -> None:
-        """Run on `buffer(n)`: so many `inputs`, the key among them, and then so many `results`.
+        """Run on `buffer(n)`, of which the first `inputs` are the key and the routine's inputs.
 
-        If no results are passed, they are allocated, and `hand_over(index, result, block)` gets
-        each. `fail(message)` reports an error.
+        `results` is the number of buffers that follow those. Or it is a function, and the results
+        are allocated here and handed to it: results(index, result, block). `fail(message)` reports
+        an error.
         """
-        count = inputs + results
+        count = inputs if callable(results) else inputs + results
         plan = self._claim(code, *_signature(code, buffer, inputs, count))
         with code.when(plan.error > 0):
             fail(plan.error)
         with code.when(plan.error.equals(0)):
-            addresses = code.stack_words(count + plan.result_count + 1)
-            with code.loop(count, start=1) as n:
-                addresses[n - 1 + FIRST_INPUT] = buffer(n).data
+            addresses = code.stack_words(FIRST_INPUT + inputs + plan.result_count)
+            blocks = addresses + (FIRST_INPUT + inputs - 1)
+            with code.loop(count - 1) as n:
+                addresses[FIRST_INPUT + n] = buffer(n + 1).data
             addresses[INTEGER] = code.index(0)
             addresses[SCRATCH] = code.invoke(self._take, plan.scratch_bytes)
-            blocks = addresses + (count - 1 + FIRST_INPUT)
-            complete = Variable(addresses[SCRATCH] > 0)
+            has_memory = Variable(addresses[SCRATCH] > 0)
             with code.loop(plan.result_count) as n:
-                blocks[n] = code.invoke(self._take, _result(plan, n).bytes)
-                complete.value &= blocks[n] > 0
-            with code.when(complete.value):
+                if callable(results):
+                    blocks[n] = code.invoke(self._take, _result(plan, n).bytes)
+                    has_memory.value &= blocks[n] > 0
+                else:  # XLA's memory is fresh at each call
+                    memory.ask_for_huge_pages(code, blocks[n], _result(plan, n).bytes)
+            with code.when(has_memory.value):
                 code.invoke(self._lead, plan.commands, plan.threads, addresses)
-                with code.loop(plan.result_count) as n:
-                    hand_over(n, _result(plan, n), blocks[n])
-            with code.when(~complete.value):
+            with code.when(~has_memory.value):
                 fail(code.word(_NO_MEMORY))
-                with code.loop(plan.result_count) as n:
-                    code.invoke(self.give_back, blocks[n])
             code.invoke(self.give_back, addresses[SCRATCH])
+            if callable(results):
+                with code.loop(plan.result_count) as n, code.when(blocks[n] > 0):
+                    results(n, _result(plan, n), blocks[n])
         plan.field("busy").exchange(0, 0)
 
     def _claim(self, code: CFunction, signature: Array, length: Value) -> Struct:
@@ -148,12 +150,12 @@ class Entry:
         """Plan for a new signature. This is the only Python that a call can reach."""
         plan, words = _Plan.from_address(address), (Word * length).from_address(signature)[:]
         try:
-            commands, results = self._checked(iter(words))
+            commands = self._checked(iter(words))
         except BaseException as error:  # it can't pass through the framework's code
             message = ctypes.create_string_buffer(f"{type(error).__name__}: {error}".encode())
             self._referents[address], plan.error = message, ctypes.addressof(message)
             return
-        kept, *shapes = [(Word * len(row))(*row) for row in (words, *results)]
+        kept, *shapes = [(Word * len(row))(*row) for row in (words, *commands.results)]
         table = (_Result * len(shapes))(
             *[(len(s), ctypes.addressof(s), math.prod(s) * commands.itemsize) for s in shapes]
         )
@@ -163,8 +165,8 @@ class Entry:
         plan.results, plan.result_count = ctypes.addressof(table), len(table)
         plan.scratch_bytes, plan.error = commands.scratch_bytes, 0
 
-    def _checked(self, words: Iterator[int]) -> tuple[CommandBuffer, list[Shape]]:
-        """The commands for a signature, and the shapes of the results that it lacks."""
+    def _checked(self, words: Iterator[int]) -> CommandBuffer:
+        """The commands for a signature, which may list the results too."""
         inputs, dtypes, shapes = next(words), list[str](), list[Shape]()
         for dtype in words:
             dtypes.append(self._dtypes.get(dtype, "another dtype"))
@@ -179,7 +181,7 @@ class Entry:
         given = [*zip(dtypes[inputs:], map(math.prod, shapes[inputs:]), strict=True)]
         if given and given != [(commands.dtype, math.prod(shape)) for shape in commands.results]:
             raise ValueError(f"The results must be {commands.results}. Received {given}.")
-        return commands, [] if given else commands.results
+        return commands
 
 
 def _signature(

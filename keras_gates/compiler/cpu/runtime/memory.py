@@ -107,6 +107,14 @@ def emit_give_back(target: Target) -> CFunction:
     return code
 
 
+def ask_for_huge_pages(code: CFunction, start: Value, size: Value) -> None:
+    """On Linux they make fresh memory several times cheaper to touch."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with code.when(size >= _SMALLEST_IN_HUGE_PAGES):
+            page = (start + mmap.PAGESIZE) & -mmap.PAGESIZE
+            code.invoke(C_LIBRARY.madvise, page, size - 2 * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+
+
 def _trim(code: CFunction, most: Value) -> None:
     """Free the idle blocks that don't fit in `most` bytes."""
     room = Variable(most)
@@ -125,10 +133,7 @@ def _allocate(code: CFunction, size: Value) -> Value:
     with code.when(allocation > 0):
         block.value = (allocation + margin) & -ALIGNMENT
         _header(block.value).allocation, _header(block.value).size = allocation, size
-        if hasattr(mmap, "MADV_HUGEPAGE"):
-            with code.when(size >= _SMALLEST_IN_HUGE_PAGES):
-                start = (block.value + mmap.PAGESIZE) & -mmap.PAGESIZE
-                code.invoke(C_LIBRARY.madvise, start, size - mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+        ask_for_huge_pages(code, block.value, size)
     return block.value
 
 

@@ -64,7 +64,7 @@ def _emit_compute(target: Target, library: ctypes.CDLL, entry: Entry) -> CFuncti
 
     with code.loop(inputs) as n:
         code.invoke(library.TF_GetInput, context, n, tensors + n, status)
-    entry.emit_call(code, buffer, inputs, code.index(0), fail, hand_over)
+    entry.emit_call(code, buffer, inputs, hand_over, fail)
     with code.loop(inputs) as n:
         code.invoke(library.TF_DeleteTensor, tensors[n])
     code.invoke(library.TF_DeleteStatus, status)
