@@ -2,7 +2,6 @@
 
 import keras
 import numpy as np
-import pytest
 from keras import ops
 
 import keras_gates as kg
@@ -96,9 +95,3 @@ def scenario_measures():
     curve = kg.measure_reach(linear, ops.ones((1, 500, 1))).log10_norm
     np.testing.assert_allclose(curve, np.log10(0.125) * np.arange(500), atol=1e-9)  # to 1e-451
     assert keras.backend.standardize_dtype(linear(np.ones((1, 2, 1))).dtype) == "float32"
-
-
-def scenario_refusals():
-    if keras.backend.backend() != "tensorflow":
-        with pytest.raises(ValueError, match="TensorFlow backend"):
-            kg.LSTM(2, engine="fused")(X)

@@ -157,7 +157,7 @@ def _run_eagerly(*inputs: Tensor, op: _Op) -> list[Tensor]:
     return op.plain(*inputs)
 
 
-def _lower(context: mlir.LoweringRuleContext, *inputs: Any, op: _Op) -> Any:
+def _lower(context: Any, *inputs: Any, op: _Op) -> Any:
     """A trace is cached, and so may be exported, or compiled for a GPU, after it was made."""
     module, routine = context.module_context, op.routine()
     if not routine or module.lowering_parameters.for_export or [*module.platforms] != ["cpu"]:

@@ -157,7 +157,10 @@ class Entry:
             return
         kept, *shapes = [(Word * len(row))(*row) for row in (words, *commands.results)]
         table = (_Result * len(shapes))(
-            *[(len(s), ctypes.addressof(s), math.prod(s) * commands.itemsize) for s in shapes]
+            *[
+                _Result(len(s), ctypes.addressof(s), math.prod(s) * commands.itemsize)
+                for s in shapes
+            ]
         )
         self._referents[address] = commands, kept, shapes, table
         plan.signature, plan.length = ctypes.addressof(kept), length

@@ -73,8 +73,10 @@ def _registration(version: _Version) -> Any:
     class Arguments(ctypes.Structure):
         _fields_ = [
             *_HEAD,
-            *[("name", ctypes.c_char_p), ("name_length", Word)],
-            *[("platform", ctypes.c_char_p), ("platform_length", Word)],
+            ("name", ctypes.c_char_p),
+            ("name_length", Word),
+            ("platform", ctypes.c_char_p),
+            ("platform_length", Word),
             *words(*stages),
             ("traits", _Int),
         ]
