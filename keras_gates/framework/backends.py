@@ -44,7 +44,11 @@ def current_graph() -> object:
 
 
 def run_as_graph(function: Callable[[], Any]) -> Any:
-    """Call `function` once: on TensorFlow as a graph, where a loop is far quicker than eagerly."""
+    """Call `function` once, traced as a whole where that is far quicker than op by op."""
+    if _on("jax"):
+        import jax
+
+        return jax.jit(function)()
     if not _on("tensorflow"):
         return function()
     import tensorflow as tf

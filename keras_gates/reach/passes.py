@@ -83,12 +83,23 @@ def rounding_error(model: keras.Layer) -> float:
 
 
 def compiled_if_slow(
-    model: keras.Layer, function: Callable[..., Any], often: bool = False
+    model: keras.Layer,
+    function: Callable[..., Any],
+    often: bool = False,
+    static: tuple[int, ...] = (),
 ) -> Callable[..., Any]:
     """Fused layers run at once. A portable scan is worth the time that tracing it takes.
 
     So is a model of many operations that is called `often`, since each costs time in Python.
+    JAX would compile each operation by itself, and each scan at every call. `static` are the
+    places of the arguments that aren't tensors.
     """
+    if keras.backend.backend() == "jax":
+        import jax
+
+        parts = [model, *private.sublayers(model, recursive=True)]
+        is_eager = getattr(model, "run_eagerly", False) or not all(p.supports_jit for p in parts)
+        return function if is_eager else jax.jit(function, static_argnums=static)
     if keras.backend.backend() != "tensorflow":
         return function
 
@@ -242,8 +253,8 @@ class Caller:
         self.model = model
         self.structure: Any = None
         self._layers: list[keras.Layer] = []
-        self._compiled = compiled_if_slow(model, self._call)
-        self._repeated = compiled_if_slow(model, self._call, often=shapes <= _FEW_SHAPES)
+        self._compiled = compiled_if_slow(model, self._call, static=(2, 3))
+        self._repeated = compiled_if_slow(model, self._call, shapes <= _FEW_SHAPES, (2, 3))
 
     def run(self, group: Group, outputs: int = 1, masks_of: tuple[int, ...] = ()) -> Pass:
         """`masks_of` are the calls whose masks are wanted, by their order."""
