@@ -36,6 +36,8 @@ def inner_loop(
     """Run the layer's cell, or each of its stacked cells in turn, and note the engine."""
     check_time_distributed(layer)
     mask = tree.flatten(mask)[0]
+    if layer.stateful:  # on PyTorch these are overwritten before the backward pass reads them
+        initial_state = tree.map_structure(ops.copy, initial_state)
     scan = Scan(
         x=sequences,
         states=list(initial_state) if tree.is_nested(initial_state) else [initial_state],

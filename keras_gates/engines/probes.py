@@ -54,7 +54,9 @@ def _tap(value: Tensor, probe: Tensor, extras: list[Tensor], measure: Callable[.
         # PyTorch passes the gradient by name, after the arguments.
         def gradient(*arguments: Tensor, upstream: Tensor = None) -> tuple[Tensor, ...]:
             g = ops.convert_to_tensor(arguments[0] if upstream is None else upstream)
-            return g, ops.cast(measure(g, *extras), probe.dtype), *map(ops.zeros_like, extras)
+            # A norm of 0 has no slope, and would make a second-order gradient NaN.
+            size = measure(*map(ops.stop_gradient, (g, *extras)))
+            return g, ops.cast(size, probe.dtype), *map(ops.zeros_like, extras)
 
         return ops.copy(value), gradient
 

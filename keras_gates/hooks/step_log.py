@@ -71,7 +71,8 @@ class StepLog:
         self.applies: collections.Counter[keras.Optimizer] = collections.Counter()
         self._scaled: list[tuple[Tensor, Loss]] = []  # by the result of each `scale_loss`
         self._clips: Any = np.zeros(2, "float32")
-        self._trace = self.current_trace()
+        self._trace = self.current_trace()  # the step's own
+        self._noted_trace = self._trace  # the one whose calls are intercepted now
         self._changes = contextlib.ExitStack()
         self._backward: Backward | None = None  # the one that is under way
         self._in_call = False
@@ -222,7 +223,7 @@ def _dispatch(
 ) -> Any:
     """Only the step's own calls are noted: not other threads', nested graphs' or nested calls."""
     log = _current.get()
-    if log is None or log._in_call or log.current_trace() != log._trace:
+    if log is None or log._in_call or log.current_trace() != log._noted_trace:
         return method(*args, **kwargs)
     log._in_call = True
     try:

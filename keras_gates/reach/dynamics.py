@@ -105,20 +105,24 @@ def dynamics_of(call: CellCall) -> Dynamics:
     )
 
 
+@dataclasses.dataclass
 class _ShowingStates:
-    """A cell whose output is its whole state."""
+    """A cell whose output is its whole state, and which carries each part of that flattened."""
 
-    def __init__(self, cell: Any) -> None:
-        self.cell = cell
+    cell: Any
+    like: Any  # a state of the cell's own
 
-    def __call__(self, x: Tensor, states: Any) -> tuple[Tensor, Any]:
+    def __call__(self, x: Tensor, parts: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        pairs = zip(parts, tree.flatten(self.like), strict=True)
+        shaped = [ops.reshape(part, (-1, *like.shape[1:])) for part, like in pairs]
+        step = self.cell if callable(self.cell) else self.cell.call
         with states_only():
-            _, new = (self.cell if callable(self.cell) else self.cell.call)(x, states)
-        return _side_by_side(new), new
+            new = _flattened(step(x, tree.pack_sequence_as(self.like, shaped))[1])
+        return ops.concatenate(new, axis=-1), new
 
 
-def _side_by_side(state: Any) -> Tensor:
-    return ops.concatenate([ops.reshape(p, (-1, _width(p))) for p in tree.flatten(state)], axis=-1)
+def _flattened(state: Any) -> list[Tensor]:
+    return [ops.reshape(part, (-1, _width(part))) for part in tree.flatten(state)]
 
 
 def _width(part: Tensor) -> int:
@@ -137,9 +141,13 @@ def _replay(call: CellCall, x: np.ndarray, real: np.ndarray) -> tuple[list[np.nd
     def run(follow: Follow) -> Tensor:
         probes.append(follow(ops.copy(call.probe[:, :REPLAYED_STEPS])))
         inputs, mask = ops.convert_to_tensor(x, x.dtype.name), ops.convert_to_tensor(real)
-        scan = Scan(inputs, call.scan.states, mask, False, True, False, probe=probes[-1])
-        _, steps, final = portable.run_cell(_ShowingStates(call.cell), scan)
-        return ops.concatenate([ops.stop_gradient(steps), _side_by_side(final)[:, None]], axis=1)
+        scan = Scan(
+            inputs, _flattened(call.scan.states), mask, False, True, False, probe=probes[-1]
+        )
+        _, steps, final = portable.run_cell(_ShowingStates(call.cell, call.scan.states), scan)
+        # Only the last row sends a gradient back: the final state, after all the steps' own.
+        last = ops.concatenate(final, axis=-1)[:, None]
+        return ops.concatenate([ops.stop_gradient(steps), last], axis=1)
 
     def there_and_back() -> tuple[Tensor, Tensor]:
         steps, gradient_of = backpropagate(run, direction[:, None])

@@ -21,7 +21,7 @@ from keras_gates.framework.patching import overridden
 from keras_gates.framework.private import Tensor
 from keras_gates.hooks.watch import Watch
 from keras_gates.layers.whole_model import recurrent_layers
-from keras_gates.reach.examples import Group, Sample, concatenated, is_text, take
+from keras_gates.reach.examples import Group, Sample, concatenated, take
 
 Result = TypeVar("Result")
 
@@ -166,7 +166,7 @@ def as_tensors(arrays: Any, floats: str | None = None) -> Any:
             return None
         if floats and "float" in array.dtype.name:
             return ops.convert_to_tensor(array.astype(floats), floats)
-        return ops.convert_to_tensor(array, None if is_text(array) else array.dtype.name)
+        return ops.convert_to_tensor(array, array.dtype.name if array.dtype.kind == "f" else None)
 
     return tree.map_structure(convert, arrays)
 

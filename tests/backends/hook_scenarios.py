@@ -1,5 +1,9 @@
 """Hooks, `diagnose` and `MlflowCallback`, against the closed forms of tests/hooks."""
 
+import contextlib
+import re
+from pathlib import Path
+
 import keras
 import mlflow
 import numpy as np
@@ -72,7 +76,8 @@ def scenario_closed_forms():
     assert flow.clipped.tolist() == [False, False, False, True]
 
     head = layers.Dense(1, kernel_initializer="ones")
-    model = keras.Sequential([layers.Masking(), sum_rnn(trainable=False), head])
+    frozen = sum_rnn(trainable=False, stateful=True)
+    model = keras.Sequential([keras.Input((4, 1), batch_size=2), layers.Masking(), frozen, head])
     model.compile(SGD(0.0), lambda _, y: y)
     padded = np.array([[1, 1, 1, 0], [1, 1, 0, 0]], "float32")[..., None]
     assert_allclose(fitted(model, padded, Y[:2]).norms["rnn"]["h"], [[0.375, 0.75, 1, np.nan]])
@@ -91,17 +96,16 @@ class MatrixCell(layers.Layer):
         return ops.sum(state, (1, 2, 3))[:, None], [state]
 
 
-def stack(dropout=0.0):
+def stack():
     """Its mask is read off differentiated values."""
     cells = [kg.GRUCell(2, name="first"), layers.LSTMCell(2, name="second")]
-    both = layers.LSTM(2, return_sequences=True, dropout=dropout, seed=1, name="lstm")
+    both = layers.LSTM(2, return_sequences=True, name="lstm")
     model = keras.Sequential(
         [
             keras.Input((6, 3)),
             layers.Dense(3, use_bias=False),
             layers.Masking(),
             layers.Bidirectional(both),
-            layers.Dropout(dropout, seed=2),
             kg.RNN(cells, name="rnn"),
         ]
     )
@@ -197,6 +201,43 @@ def scenario_own_train_step():
         assert list(flow.norms) == ["critic"] and 'the flow of "generator"' in flow.missed
 
 
+class Penalised(keras.Model):
+    """Its loss is the sum of the squares of the output's gradient by the input."""
+
+    def train_step(self, *arguments):
+        if BACKEND == "torch":
+            import torch
+
+            x = arguments[0][0].requires_grad_()
+            (slope,) = torch.autograd.grad(self(x).sum(), x, create_graph=True)
+            weights = [weight.value for weight in self.weights]
+            self.optimizer.apply(torch.autograd.grad((slope**2).sum(), weights), self.weights)
+            return {}
+        import jax
+
+        (weights, others, slots, metrics), (x, _) = arguments
+
+        def penalty(weights):
+            slope = jax.grad(lambda x: self.stateless_call(weights, others, x)[0].sum())(x)
+            return (slope**2).sum()
+
+        weights, slots = self.optimizer.stateless_apply(slots, jax.grad(penalty)(weights), weights)
+        return {}, (weights, others, slots, metrics)
+
+
+def scenario_a_gradient_of_a_gradient():
+    """The penalty is k²·(1 + r² + r⁴ + r⁶), for the kernel k = 1 and recurrent kernel r = 1/2."""
+    if BACKEND == "tensorflow":
+        return
+    model = halving_model(SGD(1.0), Penalised)
+    with pytest.warns(match="flow") if BACKEND == "jax" else contextlib.nullcontext():
+        flow = fitted(model, X[:1], Y[:1])
+    gradient = np.array([2 * np.sum(HALVING**2), 2 * 0.5 + 4 * 0.5**3 + 6 * 0.5**5])
+    assert_allclose(np.ravel(model.get_weights()), [1, 0.5] - gradient)
+    assert_allclose(flow.grad_norm, np.linalg.norm(gradient), rtol=1e-6)
+    assert bool(flow.norms) == (BACKEND == "torch")
+
+
 def scenario_own_loop():
     if BACKEND == "tensorflow":
         with pytest.raises(ValueError, match="GradientTape"):
@@ -233,13 +274,27 @@ def scenario_own_loop():
         model(x), monitor.norms
 
 
+def scenario_the_docs_loop():
+    """The gradient of the mean square by the last state is 2·output / batch."""
+    page = (Path(__file__).parents[2] / "docs" / "hooks.md").read_text(encoding="utf-8")
+    for example in re.findall(rf"(?s)```py\n# KERAS_BACKEND={BACKEND}\n(.*?)```", page):
+        (model := halving_model()).compile(loss="mse")
+        exec(example, names := {"kg": kg, "model": model, "x": X, "y": Y})
+        assert_allclose(names["norms"]["rnn"]["h"], [HALVING * 2 * OUTPUT / 10] * 10, rtol=1e-6)
+    assert BACKEND == "tensorflow" or names
+
+
 def scenario_diagnosis():
-    model, x, y = stack()
-    for name, layer in kg.diagnose(model, x, y, with_context=False).layers.items():
-        yield name, [layer.states, layer.lyapunov, layer.spectral_radius, layer.input_size]
-    matrix = keras.Sequential([keras.Input((4, 1)), kg.RNN(MatrixCell(), name="matrix")])
-    layer = kg.diagnose(matrix, X[:1]).layers["matrix"]
-    assert_allclose(layer.states["h"][0], np.tile([[1], [1.5], [1.75], [1.875]], 12))
+    """A backward LSTM under a mask, and then a matrix state that is a running sum of ones."""
+    lstm = layers.LSTM(2, return_sequences=True, go_backwards=True, name="lstm")
+    x, ones = keras.Input((6, 3)), keras.Input((6, 1))
+    outputs = lstm(layers.Masking()(x))[:, -1] + kg.RNN(MatrixCell(), name="matrix")(ones)
+    data = [RNG(3).normal(size=(3, 6, 3)) * MASK[:3, :, None], np.ones((3, 6, 1))]
+    found = kg.diagnose(randomised(keras.Model([x, ones], outputs)), data, with_context=False)
+    layer = found.layers["lstm"]
+    yield "lstm", [layer.states, layer.lyapunov, layer.spectral_radius, layer.input_size]
+    layer, sums = found.layers["matrix"], 2 - 0.5 ** np.arange(6)
+    assert_allclose(layer.states["h"], np.broadcast_to(sums[:, None], (3, 6, 12)))
     assert_allclose(layer.lyapunov, np.log(0.5))
 
 

@@ -75,8 +75,8 @@ class Log(StepLog):
         **options: Any,
     ) -> Callable[..., Any]:
         def differentiated(*args: Any, **kwargs: Any) -> Any:
-            # The loss is scaled in here, so calls are noted in this trace too.
-            with overridden(self, "_trace", self.current_trace()):
+            # The loss is scaled in here, in a trace of its own.
+            with overridden(self, "_noted_trace", self.current_trace()):
                 return fun(*args, **kwargs)
 
         def noted(*args: Any, **kwargs: Any) -> Any:
