@@ -1,6 +1,5 @@
 """Hooks, `diagnose` and `MlflowCallback`, against the closed forms of tests/hooks."""
 
-import contextlib
 import re
 from pathlib import Path
 
@@ -230,12 +229,12 @@ def scenario_a_gradient_of_a_gradient():
     if BACKEND == "tensorflow":
         return
     model = halving_model(SGD(1.0), Penalised)
-    with pytest.warns(match="flow") if BACKEND == "jax" else contextlib.nullcontext():
+    with pytest.warns(match="flow"):
         flow = fitted(model, X[:1], Y[:1])
     gradient = np.array([2 * np.sum(HALVING**2), 2 * 0.5 + 4 * 0.5**3 + 6 * 0.5**5])
     assert_allclose(np.ravel(model.get_weights()), [1, 0.5] - gradient)
     assert_allclose(flow.grad_norm, np.linalg.norm(gradient), rtol=1e-6)
-    assert bool(flow.norms) == (BACKEND == "torch")
+    assert not flow.norms  # only the gradient by the input passed through the states
 
 
 def scenario_own_loop():
