@@ -316,3 +316,24 @@ def test_a_scratch_graph_leaves_nothing_behind():
     graph = weakref.ref(graph)
     gc.collect()
     assert graph() is None
+
+
+def test_an_op_without_a_wrapper_is_applied():
+    graph = tf.function(lambda: private.apply_op("Neg", x=tf.ones(1)), autograph=False)
+    assert graph() == -1
+
+
+def test_stablehlo_is_called():
+    module = """module { func.func @main(%x: tensor<1xf32>) -> tensor<1xf32> {
+        %y = stablehlo.negate %x : tensor<1xf32>
+        return %y : tensor<1xf32> } }"""
+
+    @tf.function(jit_compile=True, autograph=False)
+    def graph():
+        return private.call_stablehlo(module, [tf.ones(1)], [tf.float32])
+
+    assert graph()[0] == -1
+
+
+def test_called_from():
+    assert private.called_from("keras.", "_pytest.") and not private.called_from("keras.")

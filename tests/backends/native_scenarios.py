@@ -1,5 +1,6 @@
 """The fused engine under each backend's transformations, against stock Keras on that backend."""
 
+import atexit
 import concurrent.futures
 import functools
 import warnings
@@ -131,6 +132,20 @@ def scenario_jax_threads_and_exports():
         return jax.jit(call)(jax.device_put(x, jax.NamedSharding(mesh, rows)))
 
     assert_same({"shard_map": sharded}, "portable")
+
+
+@only_on("jax")
+def scenario_jax_exits_with_a_call_in_flight():
+    """Its first run needs Python for the plan. If that were asked too late, it would hang."""
+    import jax
+
+    layer, _ = twins()
+
+    def slow(x):
+        return layer(jax.lax.fori_loop(0, 1000, lambda _, x: ops.sin(x), x))
+
+    x = ops.ones((100, 300, 3))
+    atexit.register(jax.jit(slow).lower(x).compile(), x)
 
 
 @only_on("torch")

@@ -153,7 +153,9 @@ def _of_some(
 @_PRIMITIVE.def_impl
 def _run_eagerly(*inputs: Tensor, op: _Op) -> list[Tensor]:
     if routine := op.routine():
-        return [jax.numpy.asarray(a, a.dtype) for a in run(routine, [*map(np.asarray, inputs)])]
+        placed = (t.sharding for t in inputs if isinstance(t, jax.Array) and t.committed)
+        device, results = next(placed, None), run(routine, [*map(np.asarray, inputs)])
+        return [jax.numpy.asarray(array, array.dtype, device=device) for array in results]
     return op.plain(*inputs)
 
 

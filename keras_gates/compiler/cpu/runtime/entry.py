@@ -16,6 +16,7 @@ import numpy as np
 
 from keras_gates.compiler.cpu.codegen.ir import Array, Value, Variable
 from keras_gates.compiler.cpu.runtime import memory, native, queue
+from keras_gates.compiler.cpu.runtime.callbacks import emit_callback
 from keras_gates.compiler.cpu.runtime.commands import (
     FIRST_INPUT,
     INTEGER,
@@ -74,7 +75,6 @@ class Entry:
     def __init__(self, dtypes: Mapping[int, str]) -> None:
         self._dtypes, self._table, self._turn = dtypes, (_Plan * _PLANS)(), (Word * 1)()
         self._referents: dict[int, object] = {}  # by plan, all that it points to
-        self._callback = ctypes.CFUNCTYPE(None, Word, Word, Word)(self._fill)
         self._take, self.give_back, self._lead = map(
             native.address_of, (memory.emit_take, memory.emit_give_back, queue.emit_lead)
         )
@@ -143,7 +143,7 @@ class Entry:
             plan = Struct(_Plan, code.word(self._table) + turn * ctypes.sizeof(_Plan))
             with code.when(plan.field("busy").replace(0, 0, 1)):
                 plan.hash, plan.error, found.value = digest.value, _INTERRUPTED, plan.address
-                code.invoke(self._callback, plan, signature, length)
+                emit_callback(code, self._fill, plan.address, signature.address, length)
         return Struct(_Plan, found.value)
 
     def _fill(self, address: int, signature: int, length: int) -> None:
@@ -156,12 +156,10 @@ class Entry:
             self._referents[address], plan.error = message, ctypes.addressof(message)
             return
         kept, *shapes = [(Word * len(row))(*row) for row in (words, *commands.results)]
-        table = (_Result * len(shapes))(
-            *[
-                _Result(len(s), ctypes.addressof(s), math.prod(s) * commands.itemsize)
-                for s in shapes
-            ]
-        )
+        table = (_Result * len(shapes))()
+        for result, shape in zip(table, shapes, strict=True):
+            result.rank, result.shape = len(shape), ctypes.addressof(shape)
+            result.bytes = math.prod(shape) * commands.itemsize
         self._referents[address] = commands, kept, shapes, table
         plan.signature, plan.length = ctypes.addressof(kept), length
         plan.commands, plan.threads = commands.address, commands.threads

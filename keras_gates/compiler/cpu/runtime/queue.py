@@ -16,6 +16,7 @@ import llvmlite.binding as llvm
 from keras_gates.compiler.cpu.codegen.ir import I32, I64, Array, Value, Variable
 from keras_gates.compiler.cpu.codegen.target import Target
 from keras_gates.compiler.cpu.runtime import native, threads
+from keras_gates.compiler.cpu.runtime.callbacks import emit_callback
 from keras_gates.compiler.cpu.runtime.native import C_LIBRARY, CFunction, Struct, Word
 
 MOST_ARGUMENTS = 1024  # of one kernel
@@ -58,8 +59,6 @@ def _lead() -> Callable[[int, int, int], int]:
     return native.compiled(emit_lead, 3)
 
 
-@native.for_good
-@ctypes.CFUNCTYPE(None, Word)
 def _start(address: int) -> None:
     """Give a worker its thread, which lives in `serve` and so never asks for the GIL."""
     worker = _Worker.from_address(address)
@@ -121,7 +120,7 @@ def _claim_worker(code: CFunction) -> Value:
 
 def _post(code: CFunction, worker: Struct, job: Struct) -> None:
     with code.when(worker.thread_id.equals(0)):
-        code.invoke(_start, worker)
+        emit_callback(code, _start, worker.address)
     with code.when(worker.thread_id > 0):
         threads.keep_off_this_core(code, worker)
         worker.job = job
