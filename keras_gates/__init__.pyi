@@ -13,10 +13,10 @@ from .cells.modern import JANETCell as JANETCell
 from .cells.modern import LRUCell as LRUCell
 from .cells.modern import MinGRUCell as MinGRUCell
 from .cells.modern import SLSTMCell as SLSTMCell
-from .cells.ordinary import DeepTransitionRNNCell as DeepTransitionRNNCell
-from .cells.ordinary import JordanRNNCell as JordanRNNCell
-from .cells.ordinary import LMUCell as LMUCell
-from .cells.ordinary import SkipRNNCell as SkipRNNCell
+from .cells.multistage import DeepTransitionRNNCell as DeepTransitionRNNCell
+from .cells.multistage import JordanRNNCell as JordanRNNCell
+from .cells.multistage import LMUCell as LMUCell
+from .cells.multistage import SkipRNNCell as SkipRNNCell
 from .cells.standard import GRUCell as GRUCell
 from .cells.standard import LSTMCell as LSTMCell
 from .cells.standard import SimpleRNNCell as SimpleRNNCell

@@ -90,7 +90,7 @@ def test_layers_and_measures_load_neither_mlflow_nor_datasets():
 
 
 @pytest.mark.parametrize(
-    "module", ["framework.private", "cells.modern", "engines.fused.op", "layers.base"]
+    "module", ["framework.private", "cells.modern", "engines.fused", "layers.base"]
 )
 def test_any_module_can_be_the_first_import(module):
     code = f"import keras_gates.{module}, keras; print(keras.saving.get_custom_objects())"

@@ -176,15 +176,32 @@ def test_apart_from_forward_mode():
     assert accumulator.jvp(y) == 3
 
 
-def test_has_stock_gradient():
-    def custom_op(function):
-        graph = tf.function(function).get_concrete_function(X).graph
-        return next(op for op in graph.get_operations() if op.type == "IdentityN")
+def test_refused_arguments_are_offered_to_a_handler():
+    class Marker:
+        pass
 
-    assert private.has_stock_gradient(custom_op(tf.nn.silu))
-    assert not private.has_stock_gradient(
-        custom_op(tf.custom_gradient(lambda x: (x + 1, lambda g: g)))
+    private.on_refused_arguments(
+        lambda f, args, _: f.__name__ if Marker in map(type, args) else None
     )
+    assert tf.nn.tanh(Marker()) == "tanh"
+    with pytest.raises(ValueError, match="convert"):
+        tf.nn.tanh(object())
+
+
+def test_symbolic_calls_and_automatic_names_can_be_forgotten():
+    layer, x = keras.layers.Identity(), keras.KerasTensor((None, 1), record_history=False)
+    private.mark_as_input(x)
+    with private.forgetting_symbolic_calls(layer), private.keeping_automatic_names():
+        layer(x)
+        assert layer._inbound_nodes
+        name = keras.layers.Flatten().name
+    assert not layer._inbound_nodes and keras.layers.Flatten().name == name
+
+
+def test_variables_take_their_arithmetic_from_one_class():
+    assert "__mul__" in vars(private.VARIABLE) and "assign" in vars(private.VARIABLE)
+    assert keras.Variable.__mul__ is private.VARIABLE.__mul__
+    assert keras.Variable.assign is private.VARIABLE.assign
 
 
 def test_forbid_saving(tmp_path):
@@ -305,14 +322,12 @@ def test_time_distributed_takes_the_batch_size_for_an_unknown_length():
 
 
 def test_a_scratch_graph_leaves_nothing_behind():
-    layer = keras.layers.ActivityRegularization(l2=1.0)
+    weight = tf.Variable(1.0)
     with private.scratch_graph() as graph:
-        layer(tf.nn.silu(tf.compat.v1.placeholder("float32", (1, 1))))
+        tf.nn.silu(weight * 2)
         assert not private.has_side_effects(graph)
         tf.random.uniform(())
         assert private.has_side_effects(graph)
-    assert private.withdraw_losses(layer, graph) and not layer.losses
-    assert not private.withdraw_losses(layer, graph)
     graph = weakref.ref(graph)
     gc.collect()
     assert graph() is None

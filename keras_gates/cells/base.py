@@ -1,7 +1,9 @@
-"""`Cell`, the class to write a fused cell with, and the weights that all our cells share."""
+"""`Cell`, the class to write a cell with."""
 
 import inspect
 import keyword
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -21,13 +23,49 @@ _KINDS = {
 _WEIGHT_OPTIONS = [f"{w}_{kind}" for w in ("kernel", "recurrent", "bias") for kind in _KINDS]
 
 
-class WeightedCell(keras.Layer, DropoutRNNCell):
-    """A cell with a kernel, a recurrent kernel and a bias, configured as Keras' own are."""
+class Cell(Equations, keras.Layer, DropoutRNNCell):
+    """Subclass this and write one step; `kg.RNN` fuses it, and hooks and reach see inside it.
+
+    Example:
+        class MinimalGatedCell(kg.Cell):
+            gates = ("f", "h")
+
+            def update(self, x, r, state, w):
+                f = ops.sigmoid(x.f + r.f)
+                return f * state.h + (1 - f) * ops.tanh(x.h + r.h)
+
+    `update` returns the new states in the order of `states`. Its arguments are named tuples: by
+    gate, `x` = input · kernel + bias and `r` = first state · recurrent kernel; the old `state` by
+    part; and the per-unit weights `w`.
+
+    A cell that takes its own products writes `step(self, x, state, w)` instead, and returns
+    (output, new states). There `x` is the input itself. `w.project(x)` and `w.recur(h, *gates)`
+    are the two products above, under dropout, and any other weight is read from `self`.
+
+    Attributes:
+        gates: names for the blocks of the kernels and the bias, in the order of their columns.
+        states: names for the parts of the state. Default: ("h",).
+        state_shapes: part -> its shape after the batch axis, if that isn't (units,).
+        outputs: the parts that make an `update`'s output, side by side. Default: the first.
+        recurrent: False for a cell without a recurrent kernel, whose `r` is None.
+        unit_weights: weights with one entry a unit, as name -> initialiser, or name -> dict of
+            arguments to `add_weight`. Override `unit_values` to hand `update` functions of them,
+            worked out once a call.
+        gate_bias: gate -> a number added to its initial bias.
+        readout: an optional method `(outputs, inputs)` of (batch, time, width) tensors, applied to
+            all steps after the recurrence. With a further argument `mask`, it is told which of
+            them are real.
+
+    Args:
+        units: the width of each gate, and by default of each state part.
+        **kwargs: `use_bias`, `dropout`, `recurrent_dropout`, `seed`, and the initialisers,
+            regularisers and constraints of `keras.layers.LSTMCell`.
+    """
 
     gates: tuple[str, ...] = ("h",)
-    states: tuple[str, ...] = ("h",)
     recurrent = True
     gate_bias: dict[str, float] = {}
+    unit_weights: Any = {}
 
     def __init__(
         self,
@@ -53,13 +91,36 @@ class WeightedCell(keras.Layer, DropoutRNNCell):
                 "Arguments `dropout` and `recurrent_dropout` must be from 0 to under 1. "
                 f"Received: dropout={dropout}, recurrent_dropout={recurrent_dropout}."
             )
-        self.output_size = self.units
+        self._check_declarations()
+        self.output_size = self.units * len(self.outputs or self.states[:1])
         self.dropout, self.recurrent_dropout = dropout, recurrent_dropout
         self.seed_generator = keras.random.SeedGenerator(seed)
 
+    def _check_declarations(self) -> None:
+        for attribute, names in {"gates": self.gates, "states": self.states}.items():
+            if not isinstance(names, tuple) or not names or not _are_fields(names):
+                raise InputError(
+                    f"{type(self).__name__}.{attribute} must be a tuple of distinct Python names, "
+                    f'such as ("h",). Received: {names!r}.'
+                )
+        for attribute, known in {"outputs": self.states, "gate_bias": self.gates}.items():
+            if unknown := set(getattr(self, attribute) or ()) - set(known):
+                raise InputError(
+                    f"{type(self).__name__}.{attribute} names {sorted(unknown)}, "
+                    f"which is not among {known}."
+                )
+
     @property
     def state_size(self) -> list[int]:
-        return [self.units] * len(self.states)
+        """Keras carries each part flat."""
+        shapes = dict.fromkeys(self.states, (self.units,)) | dict(self.state_shapes)
+        lengths = [shape if isinstance(shape, Sequence) else [0] for shape in shapes.values()]
+        if len(shapes) > len(self.states) or not all(n and min(n) >= 1 for n in lengths):
+            raise InputError(
+                f"{type(self).__name__}.state_shapes must give parts among {self.states} a tuple "
+                f"of lengths, such as (heads, width, width). Received: {dict(self.state_shapes)}."
+            )
+        return list(map(math.prod, lengths))
 
     def get_initial_state(self, batch_size: int | None = None) -> list[Tensor]:
         return [ops.zeros((batch_size, size), self.compute_dtype) for size in self.state_size]
@@ -72,6 +133,20 @@ class WeightedCell(keras.Layer, DropoutRNNCell):
             self.recurrent_kernel = self.add_matrix("recurrent_kernel", (self.units, width))
         if self.use_bias:
             self.bias = self.add_matrix("bias", (width,), like="bias", initializer=self._new_bias)
+        if not isinstance(declared := self.unit_weights, dict):
+            raise InputError(
+                f"{type(self).__name__}.unit_weights must be a dict from name to initialiser, "
+                f'such as {{"p": "zeros"}}. Received: {declared!r}.'
+            )
+        added = {}
+        for name, options in declared.items():
+            if not isinstance(options, dict):
+                options = {"initializer": options}
+            added[name] = self.add_weight(shape=(self.units,), name=name, **options)
+        self.unit_variables = added
+
+    def unit_values(self) -> dict[str, Tensor]:
+        return {name: self.unit_variables[name] for name in sorted(self.unit_variables)}
 
     def add_matrix(
         self, name: str, shape: tuple[int, ...], like: str = "recurrent", **overrides: Any
@@ -89,10 +164,10 @@ class WeightedCell(keras.Layer, DropoutRNNCell):
 
     def get_config(self) -> dict[str, Any]:
         """Every argument of every constructor, each read from the attribute of its name."""
-        kinds = [kind for kind in type(self).__mro__ if issubclass(kind, WeightedCell)]
+        kinds = [kind for kind in type(self).__mro__ if issubclass(kind, Cell)]
         specs = [inspect.getfullargspec(kind.__init__) for kind in kinds]
         names = [name for spec in specs for name in spec.args[1:] + spec.kwonlyargs]
-        saves_its_own = type(self).get_config is not WeightedCell.get_config
+        saves_its_own = type(self).get_config is not Cell.get_config
         if (lost := [name for name in names if not hasattr(self, name)]) and not saves_its_own:
             raise InputError(
                 f"{type(self).__name__} can't be saved or copied without its argument `{lost[0]}`. "
@@ -105,76 +180,6 @@ class WeightedCell(keras.Layer, DropoutRNNCell):
         if "activation" in config:
             config["activation"] = keras.activations.serialize(config["activation"])
         return super().get_config() | config
-
-
-class Cell(Equations, WeightedCell):
-    """Subclass this and write `update`; `kg.RNN` fuses it, and hooks and reach see inside it.
-
-    Example:
-        class MinimalGatedCell(kg.Cell):
-            gates = ("f", "h")
-
-            def update(self, x, r, state, w):
-                f = ops.sigmoid(x.f + r.f)
-                return f * state.h + (1 - f) * ops.tanh(x.h + r.h)
-
-    `update` is elementwise, and returns the new states in the order of `states`. Its arguments are
-    named tuples: by gate, `x` = input · kernel + bias and `r` = first state · recurrent kernel;
-    the old `state` by part; and the per-unit weights `w`.
-
-    Attributes:
-        gates: names for the blocks of the kernels and the bias, in the order of their columns.
-        states: names for the parts of the state. Default: ("h",).
-        outputs: the parts that make the output, side by side. Default: the first.
-        recurrent: False for a cell without a recurrent kernel, whose `r` is None.
-        unit_weights: weights with one entry a unit, as name -> initialiser, or name -> dict of
-            arguments to `add_weight`. Override `unit_values` to hand `update` functions of them,
-            worked out once a call.
-        gate_bias: gate -> a number added to its initial bias.
-        readout: an optional method `(outputs, inputs)` of (batch, time, width) tensors, applied to
-            all steps after the recurrence. With a further argument `mask`, it is told which of
-            them are real.
-
-    Args:
-        units: the width of each state part.
-        **kwargs: `use_bias`, `dropout`, `recurrent_dropout`, `seed`, and the initialisers,
-            regularisers and constraints of `keras.layers.LSTMCell`.
-    """
-
-    unit_weights: Any = {}
-
-    def __init__(self, units: int, **kwargs: Any) -> None:
-        super().__init__(units, **kwargs)
-        for attribute, names in {"gates": self.gates, "states": self.states}.items():
-            if not isinstance(names, tuple) or not names or not _are_fields(names):
-                raise InputError(
-                    f"{type(self).__name__}.{attribute} must be a tuple of distinct Python names, "
-                    f'such as ("h",). Received: {names!r}.'
-                )
-        for attribute, known in {"outputs": self.states, "gate_bias": self.gates}.items():
-            if unknown := set(getattr(self, attribute) or ()) - set(known):
-                raise InputError(
-                    f"{type(self).__name__}.{attribute} names {sorted(unknown)}, "
-                    f"which is not among {known}."
-                )
-        self.output_size = self.units * len(self.outputs or self.states[:1])
-
-    def build(self, input_shape: tuple[int, ...]) -> None:
-        super().build(input_shape)
-        if not isinstance(declared := self.unit_weights, dict):
-            raise InputError(
-                f"{type(self).__name__}.unit_weights must be a dict from name to initialiser, "
-                f'such as {{"p": "zeros"}}. Received: {declared!r}.'
-            )
-        added = {}
-        for name, options in declared.items():
-            if not isinstance(options, dict):
-                options = {"initializer": options}
-            added[name] = self.add_weight(shape=(self.units,), name=name, **options)
-        self.unit_variables = added
-
-    def unit_values(self) -> dict[str, Tensor]:
-        return {name: self.unit_variables[name] for name in sorted(self.unit_variables)}
 
 
 def at_least_one(name: str, count: int) -> int:

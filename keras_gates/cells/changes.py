@@ -42,8 +42,6 @@ def change_in_stock_step(cell: Any) -> str | None:
             for name in private.LSTM_STEP:
                 if method_author(cell, name) != "keras":
                     return f"has a `{name}` of its own"
-        elif not cell.reset_after:
-            return "has reset_after=False, so a step has one product after another"
         by_gate = cell.implementation == 1
         if by_gate != ("dropout_mask_count" in vars(cell)) and cell.dropout:
             return "had `implementation` set after it was made"
@@ -51,6 +49,9 @@ def change_in_stock_step(cell: Any) -> str | None:
             return "had `recurrent_dropout` set after it was made"
     if cell.built and bool(cell.use_bias) != (cell.bias is not None):
         return "had `use_bias` set after it was built"
+    is_gru_with_bias = isinstance(cell, keras.layers.GRUCell) and cell.built and cell.use_bias
+    if is_gru_with_bias and bool(cell.reset_after) != (len(cell.bias.shape) == 2):
+        return "had `reset_after` set after it was built"
     return None
 
 

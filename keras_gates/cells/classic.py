@@ -1,4 +1,4 @@
-"""Older remedies for vanishing gradients that are elementwise updates, and so run fused."""
+"""Older remedies for vanishing gradients whose step is an elementwise `update`."""
 
 from typing import Any
 

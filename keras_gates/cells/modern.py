@@ -1,4 +1,4 @@
-"""Recent cells, all elementwise updates that run fused."""
+"""Recent cells whose step is an elementwise `update`."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from keras_gates.cells.base import Cell, fixed
-from keras_gates.cells.equations import affine, stepwise
+from keras_gates.cells.equations import stepwise
 from keras_gates.cells.initializers import Bounded, Chrono, checked_lag, time_scales, uniform
 from keras_gates.errors import InputError
 from keras_gates.framework.private import Tensor
@@ -63,7 +63,6 @@ class MinGRUCell(Cell):
     gates = ("z", "h")
     recurrent = False
 
-    @affine
     def update(self, x: Any, r: Any, state: Any, w: Any) -> Tensor:
         z = ops.sigmoid(x.z)
         return (1 - z) * state.h + z * x.h
@@ -127,7 +126,6 @@ class LRUCell(Cell):
         re, im = radius * ops.cos(phase), radius * ops.sin(phase)
         return {"re": re, "im": im, "gamma": ops.exp(w["log_gamma"])}
 
-    @affine
     def update(self, x: Any, r: Any, state: Any, w: Any) -> tuple[Tensor, Tensor]:
         re = w.re * state.re - w.im * state.im + w.gamma * x.re
         im = w.re * state.im + w.im * state.re + w.gamma * x.im

@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+from keras import ops
 
 from keras_gates.cells.changes import change_in, change_in_stock_step
 from keras_gates.cells.equations import Equations
@@ -18,10 +19,10 @@ class _Standard(Equations):
     def call(self, inputs: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
         if not (change := self._change_in_step()):
             return super().call(inputs, states, training)
-        if method_author(self, "update") != "keras_gates":
+        if method_author(self, "update") != "keras_gates" or Equations._writes_whole_step(self):
             raise InputError(
                 f"{type(self).__name__} {change}. Keras' step then runs, which would ignore its "
-                "`update`. Keep one of the two changes, or write the step as a `call`."
+                "`update` or `step`. Keep one of the two changes, or write the step as a `call`."
             )
         output, new = self._stock_call()(inputs, states, training)
         return self._read_out_step(output, inputs), new
@@ -32,6 +33,9 @@ class _Standard(Equations):
     def _change_in_step(self) -> str | None:
         if author(getattr(self._stock_call(), "__func__", None)) != "keras":
             return "inherits a `call` that isn't Keras'"
+        has_own_update = method_author(self, "update") != "keras_gates"
+        if has_own_update and not getattr(self, "reset_after", True):
+            return "has reset_after=False, so a step has one product after another"
         return change_in_stock_step(self)
 
 
@@ -77,6 +81,17 @@ class GRUCell(_Standard, keras.layers.GRUCell):
         reset = self.recurrent_activation(x.r + r.r)
         return keep * state.h + (1 - keep) * self.activation(x.h + reset * r.h)
 
+    def step(self, x: Tensor, state: Any, w: Any) -> tuple[Tensor, Tensor]:
+        """With `reset_after=False` the candidate is tanh(U·x + W·(r·h)), as in the paper."""
+        x_z, x_r, x_h = ops.split(w.project(x), 3, axis=-1)
+        r_z, r_r = ops.split(w.recur(state.h, "z", "r"), 2, axis=-1)
+        keep, reset = self.recurrent_activation(x_z + r_z), self.recurrent_activation(x_r + r_r)
+        h = keep * state.h + (1 - keep) * self.activation(x_h + w.recur(reset * state.h, "h"))
+        return h, h
+
+    def _writes_whole_step(self) -> bool:
+        return not self.reset_after or Equations._writes_whole_step(self)
+
 
 _STOCK: dict[type, type[Equations]] = {
     keras.layers.SimpleRNNCell: SimpleRNNCell,
@@ -91,18 +106,19 @@ def equations_of(cell: Any) -> type[Equations] | None:
 
 
 def why_no_equations(cell: Any) -> str | None:
-    """What keeps `cell` from being two products and an `update`, as words to follow its name."""
+    """What keeps the engines from running `cell` as its equations, as words to follow its name."""
     if isinstance(cell, _Standard):
         return change_in(cell, "keras_gates") or cell._change_in_step()
     if isinstance(cell, Equations):
         return change_in(cell, "keras_gates")
     if equations := _STOCK.get(type(cell)):
-        if author(equations.update) != "keras_gates":
-            return f"is Keras' own, and the `update` of kg.{equations.__name__} has been replaced"
+        steps = equations.update, getattr(equations, "step", equations.update)
+        if {*map(author, steps)} != {"keras_gates"}:
+            return f"is Keras' own, and the step of kg.{equations.__name__} has been replaced"
         return change_in(cell, "keras") or change_in_stock_step(cell)
     if isinstance(cell, tuple(_STOCK)):
         return "is a subclass of a stock cell (subclass ours of the same name to have it fused)"
-    return "is not an elementwise update after two matrix products"
+    return "is not a `kg.Cell`, so its `call` runs as it is written"
 
 
 def state_names(cell: Any, count: int) -> tuple[str, ...]:

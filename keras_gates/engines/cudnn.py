@@ -1,34 +1,40 @@
-"""On a GPU, the portable engine leaves LSTM and GRU to cuDNN wherever stock Keras would."""
+"""On a GPU, LSTM and GRU are left to cuDNN wherever stock Keras would."""
 
 from collections.abc import Callable
-from typing import Any
 
 import keras
 from keras import ops, tree
 
 from keras_gates.cells.equations import Equations
-from keras_gates.cells.standard import equations_of
+from keras_gates.engines import portable
 from keras_gates.engines.masks import in_running_order, without_padding
+from keras_gates.engines.request import Request
 from keras_gates.engines.scan import Result, Scan
 from keras_gates.framework import private
 from keras_gates.framework.patching import overridden
 from keras_gates.framework.private import Tensor
 
+HOW = "on cuDNN"
 
-def applies(layer: Any, scan: Scan) -> bool:
-    """cuDNN hides its steps from hooks and truncation, and takes masks only on TensorFlow."""
-    if scan.probe is not None or scan.cuts is not None:
-        return False
+
+def objection(request: Request, scan: Scan) -> str | None:
+    layer = request.layer
+    if scan.is_stepwise:
+        return "cuDNN hides its steps from hooks and truncation"
     if getattr(layer, "use_cudnn", False) is True:
-        return True
-    if isinstance(layer.cell, Equations) or not equations_of(layer.cell):  # it isn't Keras' step
-        return False
-    takes_mask = scan.mask is None or keras.backend.backend() == "tensorflow"
-    return takes_mask and private.has_cudnn(layer) and layer.cell.implementation == 2
+        return None
+    if isinstance(layer.cell, Equations) or request.recurrence is None:
+        return "the step isn't Keras' own"
+    if scan.mask is not None and keras.backend.backend() != "tensorflow":
+        return "cuDNN takes masks only on TensorFlow"
+    if not (private.has_cudnn(layer) and layer.cell.implementation == 2):
+        return "stock Keras wouldn't use cuDNN"
+    return None
 
 
-def run(layer: Any, scan: Scan, otherwise: Callable[[], Result]) -> Result:
-    """Call the stock loop. Masks that cuDNN would assert on go to `otherwise` instead."""
+def run(request: Request, scan: Scan) -> Result:
+    """Call the stock loop. Masks that cuDNN would assert on go to ours instead."""
+    layer = request.layer
     stock = keras.layers.LSTM if isinstance(layer, keras.layers.LSTM) else keras.layers.GRU
 
     def on_cudnn() -> Result:
@@ -50,6 +56,6 @@ def run(layer: Any, scan: Scan, otherwise: Callable[[], Result]) -> Result:
         right_padded = ops.logical_and(
             ops.all(scan.mask[:, 0]), ops.all(steps[:, 1:] <= steps[:, :-1])
         )
-        branches = lambda: flat(on_cudnn), lambda: flat(otherwise)
+        branches = lambda: flat(on_cudnn), lambda: flat(lambda: portable.run(request, scan))
         last, outputs, *states = ops.cond(right_padded, *branches)
     return last, outputs, states

@@ -1,4 +1,4 @@
-"""The one seam between Keras' recurrent layers and the engines: `inner_loop`.
+"""The one way from Keras' recurrent layers to the engines: `inner_loop`.
 
 Our layers override it. `accelerate` and the hooks put it on stock instances.
 """
@@ -13,21 +13,14 @@ import keras
 from keras import ops, tree
 
 from keras_gates.cells.changes import change_in
-from keras_gates.cells.equations import Equations, Recurrence
-from keras_gates.cells.ordinary import is_ordinary
-from keras_gates.cells.standard import equations_of
-from keras_gates.engines import cudnn, own_loops, parallel, portable
-from keras_gates.engines.choice import Engine, fused_program, is_streaming, objection, suits_xla
+from keras_gates.engines import own_loops
+from keras_gates.engines.choice import Choice, run_best
 from keras_gates.engines.guards import check_time_distributed, with_batch_checked
 from keras_gates.engines.probes import OBSERVER
-from keras_gates.engines.readout import with_readout
 from keras_gates.engines.scan import Result, Scan
-from keras_gates.errors import InputError
-from keras_gates.framework import backends, private
+from keras_gates.framework import private
 from keras_gates.framework.patching import method_author
 from keras_gates.framework.private import Tensor
-
-_FUSED = Engine("fused", "an elementwise cell on a CPU, in a call that stays in this process")
 
 
 def inner_loop(
@@ -72,7 +65,7 @@ class _StandIn:
 
 
 def attach(layer: Any) -> bool:
-    """Send a layer's loop through the seam. False if it goes there already."""
+    """Send a layer's loop to the engines. False if it goes there already."""
     attributes = vars(layer)
     if any(isinstance(attributes.get(name), _StandIn) for name in ("inner_loop", "call")):
         return False
@@ -130,7 +123,7 @@ def _run_layer(layer: Any, scan: Scan) -> Result:
     return result
 
 
-def _run_stack(layer: Any, scan: Scan) -> tuple[Result, Engine]:
+def _run_stack(layer: Any, scan: Scan) -> tuple[Result, Choice]:
     cells, states, engines = layer.cell.cells, [], []
     for index, (cell, state) in enumerate(zip(cells, scan.states, strict=True)):
         own = dataclasses.replace(
@@ -143,69 +136,10 @@ def _run_stack(layer: Any, scan: Scan) -> tuple[Result, Engine]:
         engines.append(engine)
         if index < len(cells) - 1:  # the next cell reads the outputs in the input's order
             scan = dataclasses.replace(scan, x=ops.flip(outputs, 1) if scan.reverse else outputs)
-    return (last, outputs, states), next((e for e in engines if e != _FUSED), _FUSED)
+    return (last, outputs, states), next((e for e in engines if e.name != "fused"), engines[0])
 
 
-def _run(layer: Any, cell: Any, scan: Scan) -> tuple[Result, Engine]:
+def _run(layer: Any, cell: Any, scan: Scan) -> tuple[Result, Choice]:
     if observer := OBSERVER.get():
         scan = dataclasses.replace(scan, probe=observer(layer, cell, scan))
-    equations = equations_of(cell)
-    if equations or is_ordinary(cell):
-        x, *states = (ops.cast(t, cell.compute_dtype) for t in (scan.x, *scan.states))
-        scan = dataclasses.replace(scan, x=x, states=states)
-    if not equations:
-        return _run_best(layer, cell, None, scan)
-    with private.in_layer_scope(cell):  # whose dtype need not be the layer's
-        step = scan.x[:, 0] if scan.training and cell.dropout else None
-        recurrence = Recurrence.of(cell, equations, step, scan.states[0], scan.training)
-        return _run_best(layer, cell, recurrence, scan)
-
-
-def _run_best(
-    layer: Any, cell: Any, recurrence: Recurrence | None, scan: Scan
-) -> tuple[Result, Engine]:
-    wish, reason = getattr(layer, "engine", "auto"), objection(layer, cell)
-    scan = with_batch_checked(layer, scan)
-    if recurrence and not reason:
-        if wish == "auto" and is_streaming(recurrence, scan):
-            reason = "for one time step, plain ops cost less than a kernel call"
-        elif isinstance(program := fused_program(recurrence, scan), str):
-            reason = program
-        else:
-            from keras_gates.engines.fused import op
-
-            return with_readout(functools.partial(op.run, program), recurrence, scan), _FUSED
-    if wish == "fused":
-        raise InputError(
-            f'Layer "{layer.name}" has engine="fused", but {reason}. '
-            'Use engine="auto" to run such calls on the portable engine.'
-        )
-    if recurrence and wish == "auto" and is_streaming(recurrence, scan):
-        scan = dataclasses.replace(scan, unroll=True)
-    result, how = _run_portably(layer, cell, recurrence, scan)
-    return result, Engine("portable", f"{reason}; it runs {how}" if how else str(reason))
-
-
-def _run_portably(
-    layer: Any, cell: Any, recurrence: Recurrence | None, scan: Scan
-) -> tuple[Result, str]:
-    """Also returns how, unless it was a plain loop."""
-
-    def on(engine: Any) -> Result:
-        if recurrence is None:
-            return engine.run_cell(cell, scan)
-        return with_readout(engine.run, recurrence, scan)
-
-    if layer.unroll and scan.probe is None and not isinstance(cell, Equations):
-        recurrence = None  # the very ops of stock Keras, which tools that read a graph know
-    if cudnn.applies(layer, scan):
-        return cudnn.run(layer, scan, lambda: on(portable)), "on cuDNN"
-    is_free = getattr(layer, "engine", "auto") == "auto" and not scan.unroll
-    if is_free and (recurrence or is_ordinary(cell)) and backends.accelerator_of(cell):
-        if recurrence and parallel.applies(recurrence, scan):
-            return on(parallel), "as a parallel scan"
-        if suits_xla(cell, recurrence, scan):
-            from keras_gates.engines import xla
-
-            return on(xla), "compiled by XLA"
-    return on(portable), ""
+    return run_best(layer, cell, with_batch_checked(layer, scan))

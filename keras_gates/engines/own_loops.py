@@ -1,8 +1,8 @@
 """Layers whose `call` or `inner_loop` is the user's own.
 
-That code runs as it is written. The seam takes over where it reaches Keras' loop, which a subclass
-does through `super()`, and so past anything that is set on the instance. Keras' classes are
-therefore patched, once, to turn aside for the layer whose own code is running, and for no other.
+That code runs as it is written. The engines take over where it reaches Keras' loop, which a
+subclass does through `super()`, and so past anything that is set on the instance. Keras' classes
+are therefore patched, once, to turn aside for the layer whose own code is running, and no other.
 """
 
 import contextvars
@@ -14,7 +14,7 @@ from typing import Any
 
 import keras
 
-from keras_gates.engines.choice import Engine
+from keras_gates.engines.choice import Choice
 from keras_gates.engines.probes import OBSERVER
 from keras_gates.engines.scan import Result
 from keras_gates.errors import InputError
@@ -24,7 +24,7 @@ from keras_gates.framework.patching import author
 Loop = Callable[..., Result]
 
 KNOWN_AUTHORS = ("keras", "keras_gates")
-UNREACHED = Engine("portable", "the layer has a loop of its own, which never calls Keras'")
+UNREACHED = Choice("portable", "the layer has a loop of its own, which never calls Keras'")
 
 
 @dataclasses.dataclass
@@ -62,7 +62,7 @@ def run_as_written(layer: keras.layers.RNN, code: Callable[[], Any], loop: Loop)
 
 
 def arriving(layer: keras.layers.RNN, run: Callable[[], Result]) -> Result:
-    """Run the seam's loop, which calls Keras' real one for cuDNN."""
+    """Run our loop, which calls Keras' real one for cuDNN."""
     visit = _visit.get()
     if visit is None or visit.layer is not layer:
         return run()

@@ -3,57 +3,65 @@
 It does several times the arithmetic of a loop, so it pays only on an accelerator.
 """
 
+import dataclasses
+
 from keras import ops
 
-from keras_gates.cells.equations import Recurrence
+from keras_gates.cells.recurrence import joined
+from keras_gates.compiler import analysis
 from keras_gates.engines import masks
+from keras_gates.engines.interpreted import Interpreted
+from keras_gates.engines.request import Request
 from keras_gates.engines.scan import Result, Scan
 from keras_gates.framework import private
 from keras_gates.framework.private import Tensor
 
-# The slope is read off between the states 0 and this, far enough for the offset not to round it.
-_FAR = 2.0**20
+HOW = "as a parallel scan"
 
 
-def applies(recurrence: Recurrence, scan: Scan) -> bool:
-    """Hooks and truncation act on one step's state at a time, so they need the loop.
-
-    So does an export, which may run anywhere.
-    """
-    is_affine = hasattr(recurrence.built_in("update"), "is_affine")
-    stepwise = scan.probe is not None or scan.cuts is not None
-    has_length = isinstance(scan.x.shape[1], int)
-    return is_affine and has_length and not stepwise and private.tracer() != "export"
-
-
-def run(recurrence: Recurrence, scan: Scan) -> Result:
-    slopes, offsets = (masks.in_running_order(scan, t) for t in _coefficients(recurrence, scan))
-    start = ops.cast(ops.stack(scan.states, axis=1), offsets.dtype)[:, None]
-    states = ops.cast(_states(slopes, offsets, start), scan.x.dtype)
-    parts = ops.unstack(states, len(scan.states), axis=2)
-    outputs = masks.as_shown(scan, recurrence.output(parts))
-    return outputs[:, -1], outputs, [part[:, -1] for part in parts]
+def objection(request: Request, scan: Scan) -> str | None:
+    if scan.is_stepwise or not isinstance(scan.x.shape[1], int):
+        return "a parallel scan needs a known length, and has no steps for hooks and truncation"
+    if reason := request.objection_to_accelerating(scan):
+        return reason
+    if private.tracer() == "export":
+        return "an export may run anywhere"
+    step = request.recording.step
+    if not analysis.is_affine(step) or len(step.new_states[0].shape) > 1:
+        return "the new state is not a vector that is affine in the old"
+    return None
 
 
-def _coefficients(recurrence: Recurrence, scan: Scan) -> tuple[Tensor, Tensor]:
-    """From `update` itself: (batch, time, new part, old part, units), and without the old part."""
-    dtype = "float64" if recurrence.cell.compute_dtype == "float64" else "float32"
-    x = recurrence.split(ops.cast(recurrence.project(masks.without_padding(scan)), dtype))
-    unit_values = recurrence.weights.get("unit_values")
-    w = [] if unit_values is None else ops.unstack(ops.cast(unit_values, dtype))
-    count, zero = len(scan.states), ops.zeros_like(x[0])
+def run(request: Request, scan: Scan) -> Result:
+    step, operands = request.recording.step, request.operands(scan)
+    if step.dtype != "float64":  # half precision would lose a long memory
+        step = dataclasses.replace(step, dtype="float32")
+    graph = Interpreted(step, operands, cast=True)
+    x, count = ops.cast(masks.without_padding(scan), step.dtype), len(scan.states)
+    factors = [analysis.slope(new, old) for new in step.new_states for old in step.states]
+    found = graph.at_every_step([*analysis.without_states(step), *factors], x)
 
-    def update(far_part: int | None) -> Tensor:
-        old = [zero + _FAR * (part == far_part) for part in range(count)]
-        return ops.stack(recurrence.update(x, [], old, w), axis=2)
+    # As (batch, time, new part, old part, units), and without the old part.
+    offsets = ops.stack(found[:count], axis=2)
+    slopes = ops.reshape(ops.stack(found[count:], 2), (-1, x.shape[1], count, *offsets.shape[2:]))
+    if scan.mask is not None:
+        unchanged = ops.eye(count, dtype=step.dtype)[..., None]
+        slopes = ops.where(scan.mask[:, :, None, None, None], slopes, unchanged)
+        offsets = masks.zeroed(offsets, scan.mask)
+    slopes, offsets, x = (masks.in_running_order(scan, t) for t in (slopes, offsets, x))
+    start = ops.cast(ops.stack(scan.states, axis=1), step.dtype)[:, None]
+    states = _states(slopes, offsets, start)
 
-    offsets = update(None)
-    slopes = ops.stack([(update(part) - offsets) / _FAR for part in range(count)], axis=3)
-    if scan.mask is None:
-        return slopes, offsets
-    unchanged = ops.eye(count, dtype=dtype)[..., None]
-    real = scan.mask[:, :, None, None, None]
-    return ops.where(real, slopes, unchanged), masks.zeroed(offsets, scan.mask)
+    old, new = (
+        ops.unstack(t, count, 2) for t in (ops.concatenate([start, states[:, :-1]], 1), states)
+    )
+    known = dict(zip([*step.new_states, *step.states], [*new, *old], strict=True))
+    parts = graph.at_every_step(step.outputs, x, known)
+    flat = [
+        ops.reshape(p, (-1, x.shape[1], n.size)) for p, n in zip(parts, step.outputs, strict=True)
+    ]
+    outputs = masks.as_shown(scan, ops.cast(joined(flat), scan.x.dtype))
+    return outputs[:, -1], outputs, [ops.cast(part[:, -1], scan.x.dtype) for part in new]
 
 
 def _states(slopes: Tensor, offsets: Tensor, start: Tensor) -> Tensor:

@@ -36,14 +36,17 @@ def tap_state(state: Tensor, probe: Tensor) -> Tensor:
     return _tap(state, probe, [], lambda g: norm(g, tuple(range(1, len(g.shape)))))
 
 
-def tap_product(probe: Tensor, operands: list[Tensor], product: Tensor) -> Tensor:
-    """An example adds outer products to the kernel's gradient, so their norms factorise."""
+def tap_product(probe: Tensor, operand: Tensor, product: Tensor) -> Tensor:
+    """An example adds an outer product to the kernel's gradient, whose norm factorises."""
+    return _tap(product, probe, [operand], lambda g, operand: norm(operand) * norm(g))
 
-    def measure(g: Tensor, *operands: Tensor) -> Tensor:
-        parts = zip(operands, ops.split(g, len(operands), axis=-1), strict=True)
-        return norm(ops.stack([norm(operand) * norm(part) for operand, part in parts], axis=-1))
 
-    return _tap(product, probe, operands, measure)
+def by_gate(probe: Tensor, gates: int) -> Tensor:
+    """The probe with its last column once for each gate. Their norms combine as one vector's."""
+    if gates == 1:
+        return probe
+    last = _tap(ops.repeat(ops.stop_gradient(probe[..., -1:]), gates, -1), probe[..., -1], [], norm)
+    return ops.concatenate([probe[..., :-1], last], axis=-1)
 
 
 def _tap(value: Tensor, probe: Tensor, extras: list[Tensor], measure: Callable[..., Any]) -> Tensor:

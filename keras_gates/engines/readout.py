@@ -1,10 +1,10 @@
-"""A cell's `readout`, applied to all steps at once after either engine has run."""
+"""A cell's `readout`, applied to all steps at once after an engine has run."""
 
 import dataclasses
 import inspect
 from collections.abc import Callable
 
-from keras_gates.cells.equations import Recurrence
+from keras_gates.cells.recurrence import Recurrence
 from keras_gates.cells.single_steps import is_known_stepwise
 from keras_gates.engines import masks
 from keras_gates.engines.scan import Result, Scan
@@ -15,17 +15,17 @@ Readout = Callable[..., Tensor]
 
 
 def with_readout(
-    run: Callable[[Recurrence, Scan], Result], recurrence: Recurrence, scan: Scan
+    run: Callable[[Scan], Result], recurrence: Recurrence | None, scan: Scan
 ) -> Result:
     """Run an engine, and then the readout if there is one."""
-    cell, readout = recurrence.cell, recurrence.member("readout")
-    if readout is None:
-        return run(recurrence, scan)
+    if recurrence is None or (readout := recurrence.member("readout")) is None:
+        return run(scan)
+    cell = recurrence.cell
     if is_known_stepwise(cell):
         apply = _step_by_step
     else:
         apply, scan = _across_steps, dataclasses.replace(scan, sequences=True)
-    last, outputs, states = run(recurrence, scan)
+    last, outputs, states = run(scan)
     x, mask = (masks.in_running_order(scan, t) for t in (masks.without_padding(scan), scan.mask))
     outputs = apply(readout, scan, outputs if scan.sequences else last[:, None], x, mask)
     if outputs.shape[-1] != cell.output_size:

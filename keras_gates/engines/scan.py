@@ -35,3 +35,8 @@ class Scan:
     training: bool = False
     cuts: Tensor | None = None
     probe: Tensor | None = None
+
+    @property
+    def is_stepwise(self) -> bool:
+        """Whether hooks or truncation act on each step's state."""
+        return self.probe is not None or self.cuts is not None

@@ -1,59 +1,57 @@
 """A layer's loop compiled by XLA, inside a TensorFlow graph that isn't.
 
 A loop's recorded steps can't leave an XLA computation. So the backward pass is one of its own,
-which runs the forward pass again; the loop must hold nothing random.
+which runs the forward pass again. It runs the step's graph, which holds nothing random.
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import keras
-import tensorflow as tf
-from keras import ops
 
-from keras_gates.cells.equations import Recurrence
-from keras_gates.cells.ordinary import OrdinaryCell
-from keras_gates.engines import portable
+from keras_gates.engines import bindings
+from keras_gates.engines.interpreted import Interpreted
+from keras_gates.engines.masks import without_padding
+from keras_gates.engines.request import Request
 from keras_gates.engines.scan import Result, Scan
+from keras_gates.framework import backends, private
 from keras_gates.framework.private import Tensor
+
+HOW = "compiled by XLA"
 
 Function = Callable[..., list[Tensor]]
 
 
-def run(recurrence: Recurrence, scan: Scan) -> Result:
-    def loop(scan: Scan, weights: dict[str, Tensor]) -> Result:
-        return portable.run_projected(dataclasses.replace(recurrence, weights=weights), scan)
-
-    return _compiled(loop, portable.projected(recurrence, scan), recurrence.weights)
-
-
-def run_cell(cell: OrdinaryCell, scan: Scan) -> Result:
-    scan, rest = portable.prepared(cell, scan)
-
-    def loop(scan: Scan, weights: list[Tensor]) -> Result:
-        with keras.StatelessScope(list(zip(cell.weights, weights, strict=True))):
-            return rest(scan)
-
-    return _compiled(loop, scan, list(map(ops.copy, cell.weights)))
+def objection(request: Request, scan: Scan) -> str | None:
+    if keras.backend.backend() != "tensorflow" or backends.is_eager() or private.tracing_for_xla():
+        return "the call is not in a plain TensorFlow graph"
+    if scan.x.shape[1] is None:
+        return "XLA would compile anew for each length"
+    return request.objection_to_accelerating(scan) or bindings.objection(
+        request.operands(scan).primals, scan.training
+    )
 
 
-def _compiled(loop: Callable[[Scan, Any], Result], scan: Scan, weights: Any) -> Result:
-    """All that needs a gradient goes in as an argument."""
-    fields = {"x": scan.x, "states": list(scan.states)}
-    fields |= {} if scan.probe is None else {"probe": scan.probe}
+def run(request: Request, scan: Scan) -> Result:
+    """The input's products stay outside. All else that needs a gradient goes in as an argument."""
+    step, operands = request.recording.step, request.operands(scan)
+    hoisted = Interpreted(step, operands).hoisted(without_padding(scan))
+    gates, given = len(request.recurrence.gates), dataclasses.replace(operands, x=hoisted)
 
-    def pure(*tensors: Tensor) -> list[Tensor]:
-        own_fields, own_weights = tf.nest.pack_sequence_as((fields, weights), tensors)
-        last, outputs, states = loop(dataclasses.replace(scan, **own_fields), own_weights)
-        return [last, *[outputs] * scan.sequences, *states]
+    def pure(*primals: Tensor) -> list[Tensor]:
+        own = given.with_primals(primals)
+        own_scan = dataclasses.replace(scan, states=list(own.states), probe=own.probe)
+        last, outputs, states = Interpreted(step, own).loop(own.x, own_scan, gates)
+        return [outputs if scan.sequences else last, *states]
 
-    last, *rest = _with_gradient(pure, compiled_orders=2)(*tf.nest.flatten((fields, weights)))
-    return (last, rest[0], rest[1:]) if scan.sequences else (last, last, rest)
+    outputs, *states = _with_gradient(pure, compiled_orders=2)(*given.primals)
+    return outputs[:, -1] if scan.sequences else outputs, outputs, states
 
 
 def _with_gradient(function: Function, compiled_orders: int) -> Function:
     """XLA can't differentiate a loop twice, so later orders are plain TensorFlow."""
+    import tensorflow as tf
+
     if not compiled_orders:
         return function
     compiled = tf.function(function, jit_compile=True, autograph=False)

@@ -74,6 +74,36 @@ def accelerator_of(layer: Any) -> str | None:
     return {"CPU": None, "CUDA": "GPU"}.get(kind.upper(), kind.upper())
 
 
+def dtype_of(tensor: Any) -> str:
+    return keras.backend.standardize_dtype(tensor.dtype)
+
+
+def is_eager() -> bool:
+    """Whether a loop runs its Python body at each step. JAX's always traces it."""
+    if not _on("tensorflow"):
+        return not _on("jax")
+    import tensorflow as tf
+
+    return tf.executing_eagerly()
+
+
+def with_gradients() -> contextlib.AbstractContextManager[None]:
+    if not _on("torch"):
+        return contextlib.nullcontext()
+    import torch
+
+    return torch.enable_grad()
+
+
+def takes_gradients() -> bool:
+    """PyTorch turns them off in `no_grad`, and in the forward pass of a custom gradient."""
+    if not _on("torch"):
+        return True
+    import torch
+
+    return torch.is_grad_enabled()
+
+
 def dtype_errors() -> tuple[type[Exception], ...]:
     """What a layer raises when it is made to compute in a dtype that it doesn't take."""
     if not _on("tensorflow"):

@@ -4,6 +4,7 @@ They move between minor releases, so each one has a test in tests/test_private.p
 """
 
 import contextlib
+import copy
 import functools
 import inspect
 import types
@@ -12,10 +13,12 @@ from typing import Any
 
 import keras
 from keras.src import backend
-from keras.src.backend.common import global_state
+from keras.src.activations import activations
+from keras.src.backend.common import global_state, variables
 from keras.src.backend.common.autocast_scope import AutocastScope
 from keras.src.backend.common.masking import get_keras_mask
 from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell as DropoutRNNCell
+from keras.src.ops.node import KerasHistory
 
 from keras_gates.framework.patching import never, patch
 from keras_gates.framework.threads import overridden_in_this_thread
@@ -24,6 +27,7 @@ Tensor = Any  # of whichever backend is in use
 
 scan = backend.rnn.rnn
 attached_mask = get_keras_mask
+VARIABLE = variables.Variable  # which each backend's subclasses
 
 _EXPORTERS = ("keras.src.export.", "tensorflow.lite.", "tensorflow.python.saved_model.", "tf2onnx.")
 _TRAINER = "keras.src.backend.tensorflow.trainer"
@@ -50,16 +54,6 @@ def in_training_call() -> bool:
     """Whether the layer being called is training, even if its own code doesn't pass that on."""
     context = global_state.get_global_attribute("current_call_ctx")
     return context is not None and bool(context.get_value("training"))
-
-
-def withdraw_losses(layer: keras.Layer, graph: Any) -> bool:
-    """Take back what `add_loss` was given in `graph` within the layer. False if nothing was."""
-    found = False
-    for part in [layer, *sublayers(layer, recursive=True)]:
-        kept = [loss for loss in part._losses if getattr(loss, "graph", None) is not graph]
-        if len(kept) < len(part._losses):
-            part._losses[:], found = kept, True
-    return found
 
 
 def clear_dropout_masks(layer: Any) -> None:
@@ -270,19 +264,6 @@ def apart_from_forward_mode() -> contextlib.AbstractContextManager[None]:
     return forwardprop_util.push_forwardprop_state()
 
 
-def has_stock_gradient(op: Any) -> bool:
-    """Whether a `tf.custom_gradient` is TensorFlow's own exact one (silu, float64 tanh)."""
-    from tensorflow.python.framework.ops import get_gradient_function
-
-    function = get_gradient_function(op)
-    for name in ("tape_grad_fn", "grad_fn"):
-        function = inspect.getclosurevars(function).nonlocals.get(name, function)
-    return function.__module__ in (
-        "tensorflow.python.ops.math_ops",
-        "tensorflow.python.ops.nn_impl",
-    )
-
-
 @contextlib.contextmanager
 def scratch_graph() -> Iterator[Any]:
     """A graph to read ops from, never to run. It is quicker than a `tf.function`, and leaves
@@ -301,7 +282,53 @@ def scratch_graph() -> Iterator[Any]:
 
 
 def has_side_effects(graph: Any) -> bool:
-    return any(op._is_stateful for op in graph.get_operations())
+    return any(op._is_stateful and op.type != "ReadVariableOp" for op in graph.get_operations())
+
+
+def on_refused_arguments(handle: Callable[[Any, Any, Any], Any]) -> None:
+    """Before a TensorFlow function raises for an argument's type, it asks `handle` for a result.
+
+    That is called with (function, args, kwargs), and returns None to let it raise.
+    """
+    import tensorflow as tf
+
+    dispatch = tf.__internal__.dispatch
+
+    class Dispatcher(dispatch.GlobalOpDispatcher):  # type: ignore[name-defined]
+        def handle(self, function: Any, args: Any, kwargs: Any) -> Any:
+            result = handle(function, args, kwargs)
+            return dispatch.OpDispatcher.NOT_SUPPORTED if result is None else result
+
+    Dispatcher().register()
+
+
+def mark_as_input(tensor: keras.KerasTensor) -> None:
+    tensor._keras_history = KerasHistory(None, 0, 0)
+
+
+@contextlib.contextmanager
+def forgetting_symbolic_calls(layer: keras.Layer) -> Iterator[None]:
+    """A layer keeps each symbolic call, as a part of some functional model."""
+    count = len(layer._inbound_nodes)
+    try:
+        yield
+    finally:
+        del layer._inbound_nodes[count:]
+
+
+@contextlib.contextmanager
+def keeping_automatic_names() -> Iterator[None]:
+    """Ops and layers draw their names from one count, so an op would rename a later layer."""
+    counts = global_state.get_global_attribute("object_name_uids")
+    global_state.set_global_attribute("object_name_uids", copy.copy(counts))
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute("object_name_uids", counts)
+
+
+def replace_backend_of_activations(wrap: Callable[[Any], Any]) -> None:
+    patch(activations, "backend", wrap(activations.backend))
 
 
 def forbid_saving(reason: str) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from keras_gates.cells import classic, modern, ordinary
+from keras_gates.cells import classic, modern, multistage
 from keras_gates.framework.saving import register
 from keras_gates.layers.base import Recurrent
 
@@ -65,22 +65,22 @@ class LeakyRNN(_OfOneCell):
 
 @register
 class JordanRNN(_OfOneCell):
-    cell_class = ordinary.JordanRNNCell
+    cell_class = multistage.JordanRNNCell
 
 
 @register
 class SkipRNN(_OfOneCell):
-    cell_class = ordinary.SkipRNNCell
+    cell_class = multistage.SkipRNNCell
 
 
 @register
 class DeepTransitionRNN(_OfOneCell):
-    cell_class = ordinary.DeepTransitionRNNCell
+    cell_class = multistage.DeepTransitionRNNCell
 
 
 @register
 class LMU(_OfOneCell):
-    cell_class = ordinary.LMUCell
+    cell_class = multistage.LMUCell
 
 
 @register

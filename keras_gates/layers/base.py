@@ -6,7 +6,7 @@ import keras
 from keras import ops, tree
 
 from keras_gates.engines import dispatch
-from keras_gates.engines.choice import Engine, checked_engine
+from keras_gates.engines.choice import Choice, checked_engine
 from keras_gates.framework import private
 from keras_gates.framework.private import Tensor
 from keras_gates.layers.checks import check_sequences, checked_states
@@ -15,7 +15,7 @@ from keras_gates.layers.checks import check_sequences, checked_states
 class Recurrent(keras.layers.RNN):
     """Adds the choice of engine, checks of the arguments, and a mask that is passed on."""
 
-    last_engine: Engine | None = None
+    last_engine: Choice | None = None
 
     def __init__(self, *args: Any, engine: str = "auto", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -6,7 +6,7 @@ import keras
 from keras import ops, tree
 
 from keras_gates.engines import dispatch
-from keras_gates.engines.choice import Engine, checked_engine
+from keras_gates.engines.choice import Choice, checked_engine
 from keras_gates.errors import InputError
 from keras_gates.framework import private
 from keras_gates.framework.private import Tensor
@@ -54,7 +54,7 @@ class Bidirectional(keras.layers.Bidirectional):
         return [layer for layer in both if isinstance(layer, keras.layers.RNN)]
 
     @property
-    def last_engine(self) -> Engine | None:
+    def last_engine(self) -> Choice | None:
         """The portable engine if either direction took it."""
         engines = [getattr(layer, "last_engine", None) for layer in self._directions()]
         return max(filter(None, engines), key=lambda e: e.name == "portable", default=None)

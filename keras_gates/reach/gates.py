@@ -3,18 +3,18 @@
 import dataclasses
 from typing import Any
 
-import keras
 import numpy as np
-from keras import ops, tree
+from keras import ops
 
-from keras_gates.cells.equations import Equations, Recurrence
-from keras_gates.cells.ordinary import DeepTransitionRNNCell, JordanRNNCell, SkipRNNCell
-from keras_gates.cells.standard import GRUCell, equations_of
-from keras_gates.engines.probes import norm
-from keras_gates.framework import backends, private
-from keras_gates.framework.private import Tensor
+from keras_gates.cells.recurrence import Recurrence
+from keras_gates.cells.standard import equations_of
+from keras_gates.compiler import analysis
+from keras_gates.compiler.graph import Node
+from keras_gates.compiler.reference import Interpreter
+from keras_gates.engines.trace.steps import traced
+from keras_gates.framework import private
 
-_UNGATED = (DeepTransitionRNNCell, JordanRNNCell, SkipRNNCell)  # of those with no `update` to read
+_ROWS_AT_ONCE = 1024  # every node's value is kept meanwhile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +24,8 @@ class GateReading:
     Attributes:
         gates: by name, the value of each gate.
         slopes: by name, the size of the slope of each activation that is not a gate.
-        forget: how much of the old state the step hands on directly to `memory_part`, without the
-            recurrent kernel. None if it has no such path.
+        forget: how much of the old state the step hands on directly to `memory_part`, without a
+            matrix product. None if it has no such path, or one that mixes its entries.
         is_ungated: the cell is known to have no path past its recurrent kernel.
     """
 
@@ -37,17 +37,35 @@ class GateReading:
 
 def read_gates(cell: Any, x: np.ndarray, states: list[np.ndarray]) -> GateReading | None:
     """Take one step from each row of `x` and `states`. None if the cell can't be read."""
-    if type(cell) in _UNGATED:
-        return GateReading({}, {}, None, is_ungated=True)
-    equations = _gate_equations(cell)
-    if equations is None or keras.backend.backend() != "tensorflow":
+    if (equations := equations_of(cell)) is None:
         return None
     with private.in_layer_scope(cell):
-        found = backends.run_as_graph(lambda: _inside(cell, equations, x, states))
-    found = tree.map_structure(np.asarray, found)
-    slopes = found["slopes"] if equations_of(cell) else {}
-    is_ungated = not found["gates"] and "forget" not in found
-    return GateReading(found["gates"], slopes, found.get("forget"), is_ungated)
+        recurrence = Recurrence.of(cell, equations)
+        if isinstance(recording := traced(recurrence), str):
+            return None
+        step, dtype = recording.step, "float64" if cell.compute_dtype == "float64" else "float32"
+        weights = [ops.convert_to_numpy(w).astype(dtype) for w in recording.weights(recurrence)]
+
+    by_block = analysis.first_nonlinearities(step, recording.activations, 0, cell.units)
+    found = {recurrence.gates[block]: entry for block, entry in by_block.items()}
+    gates = {name: entry.value for name, entry in found.items() if entry.is_gate}
+    slopes = {name: entry.slope for name, entry in found.items() if not entry.is_gate}
+    memory = recurrence.states.index(memory_part(recurrence.states))
+    paths = analysis.direct_paths(step, memory)
+    is_readable = paths.get(memory, True) is not None
+    factors = [factor for factor in paths.values() if factor and is_readable]
+
+    constants = recording.constants.astype(dtype)
+    evaluate = Interpreter(dataclasses.replace(step, dtype=dtype), weights, [], constants)
+    leaves = dict(zip([step.input, *step.states], [x, *states], strict=True))
+    values = _in_batches(evaluate, [*gates.values(), *slopes.values(), *factors], leaves)
+    is_carried = bool(paths) or analysis.has_linear_memory(step, recording.activations)
+    return GateReading(
+        gates={name: values[node] for name, node in gates.items()},
+        slopes={name: np.abs(values[node]) for name, node in slopes.items()},
+        forget=np.hypot.reduce([np.abs(values[f]) for f in factors]) if factors else None,
+        is_ungated=not (gates or is_carried),
+    )
 
 
 def memory_part(parts: tuple[str, ...]) -> str:
@@ -57,32 +75,18 @@ def memory_part(parts: tuple[str, ...]) -> str:
 
 def gate_names(cell: Any) -> tuple[str, ...]:
     """In the order of the kernels' blocks. Empty if they aren't known."""
-    return tuple(getattr(_gate_equations(cell) or cell, "gates", ()))
+    return tuple(getattr(equations_of(cell) or cell, "gates", ()))
 
 
-def _gate_equations(cell: Any) -> type[Equations] | None:
-    """A GRU's gates are the same wherever its reset gate is applied; only the candidate differs."""
-    is_gru = type(cell) in (keras.layers.GRUCell, GRUCell) and not cell.reset_after
-    return GRUCell if is_gru else equations_of(cell)
-
-
-def _inside(cell: Any, equations: type[Equations], x: Tensor, old: list[Tensor]) -> dict[str, Any]:
-    import tensorflow as tf
-
-    from keras_gates.reach.activations import activations
-
-    recurrence = Recurrence.of(cell, equations, None, None, training=False)
-    x, *old = map(tf.constant, (x, *old))
-    inputs, recurrent = map(recurrence.split, (recurrence.project(x), recurrence.recur(old[0])))
-    inputs, old = [list(map(tf.identity, group)) for group in (inputs, old)]
-    new = recurrence.update(inputs, recurrent, old)
-    found = activations(dict(zip(equations.gates, inputs, strict=True)))
-    result: dict[str, Any] = {
-        "gates": {name: a.value for name, a in found.items() if a.is_gate},
-        "slopes": {name: a.slope for name, a in found.items() if not a.is_gate},
-    }
-    # The forget gate, for any cell: how much of the old state the update hands on directly.
-    direct = tf.gradients(new[recurrence.states.index(memory_part(recurrence.states))], old)
-    if direct := [slope for slope in direct if slope is not None]:
-        result["forget"] = norm(ops.stack(direct, axis=-1))
-    return result
+def _in_batches(
+    evaluate: Interpreter, nodes: list[Node], leaves: dict[Node, np.ndarray]
+) -> dict[Node, np.ndarray]:
+    count = len(next(iter(leaves.values())))
+    values = {node: np.empty((count, node.size), evaluate.dtype) for node in nodes}
+    for first in range(0, count, _ROWS_AT_ONCE):
+        rows = slice(first, first + _ROWS_AT_ONCE)
+        given = {n: v[rows].astype(evaluate.dtype).reshape(-1, *n.shape) for n, v in leaves.items()}
+        with np.errstate(all="ignore"):  # the branch that a `where` doesn't take may overflow
+            for node, value in zip(nodes, evaluate(nodes, given), strict=True):
+                values[node][rows] = value.reshape(-1, node.size)
+    return values

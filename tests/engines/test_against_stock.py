@@ -18,8 +18,8 @@ from support import (
 )
 
 import keras_gates as kg
+from keras_gates.compiler.cpu import planner
 from keras_gates.compiler.cpu.runtime import memory, threads
-from keras_gates.engines.fused import passes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")  # of stock layers
 
@@ -42,7 +42,7 @@ def three_threads(monkeypatch):
 
     monkeypatch.setattr(memory, "empty", poisoned)
     monkeypatch.setattr(threads, "allowance", lambda limit: 3)
-    monkeypatch.setattr(passes, "_THREAD_COST", 1)
+    monkeypatch.setattr(planner, "_THREAD_COST", 1)
 
 
 @each_cell
@@ -64,6 +64,8 @@ def test_any_shape_mask_and_options(cell, engine, three_threads, data):
         name: data.draw(st.sampled_from([0, 0.3]), label=name)
         for name in ("dropout", "recurrent_dropout")
     }
+    if cell == "GRU":
+        options["reset_after"] = data.draw(st.booleans(), label="reset_after")
     x, mask = normal(batch, length, features), data.draw(masks(batch, length))
     ours, stock = twins(cell, x.shape, units, engine, seed=7, **options)
     state = [normal(batch, units, seed=n) for n in range(len(ours.state_size))]
@@ -82,7 +84,7 @@ def test_sizes_past_one_chunk_and_one_panel(cell, shape):
     assert_close(outputs_and_gradients(ours, x), outputs_and_gradients(stock, x))
 
 
-ELEMENTWISE = [
+ACTIVATIONS = [
     "celu",
     "elu",
     "exponential",
@@ -93,6 +95,8 @@ ELEMENTWISE = [
     "hard_tanh",
     "leaky_relu",
     "linear",
+    "log_softmax",
+    "softmax",
     "log_sigmoid",
     "mish",
     "relu",
@@ -110,7 +114,9 @@ ELEMENTWISE = [
 ]
 
 
-@pytest.mark.parametrize("activation", [*ELEMENTWISE, tf.nn.tanh])
+@pytest.mark.parametrize(
+    "activation", [*ACTIVATIONS, tf.nn.tanh, lambda x: tf.maximum(tf.nn.elu(x), -0.3)]
+)
 def test_activations_stay_fused(activation):
     x = 2 * normal(6, 2, 3) * (0.1 if activation == "exponential" else 1)
     ours, stock = twins("SimpleRNN", x.shape, 19, activation=activation)

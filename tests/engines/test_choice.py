@@ -20,8 +20,7 @@ def clipped_tanh(x):
 @pytest.mark.parametrize(
     ("cell", "options", "reason"),
     [
-        ("GRU", {"reset_after": False}, "reset_after=False"),
-        ("LSTM", {"activation": "softmax"}, "Softmax"),
+        ("LSTM", {"activation": lambda x: keras.ops.cumsum(x, -1) / 5}, "Cumsum"),
         ("SimpleRNN", {"activation": clipped_tanh}, "custom gradient"),
         ("LSTM", {"dtype": "mixed_float16"}, "float16"),
         ("GRU", {"dtype": "mixed_bfloat16"}, "bfloat16"),

@@ -15,8 +15,8 @@ from support import (
     twins,
 )
 
+from keras_gates.compiler.cpu import planner, residuals
 from keras_gates.compiler.cpu.runtime import routine
-from keras_gates.engines.fused import passes
 
 X = tf.constant(normal(3, 4, 2))
 MODES = {"eager": lambda f: f, "graph": tf.function, "xla": tf.function(jit_compile=True)}
@@ -167,12 +167,12 @@ def test_recomputing_in_segments_changes_nothing(cell, masked, monkeypatch):
     options = {"mask": normal(9, 50) > -0.3 if masked else None}
     layer, _ = twins(cell, x.shape, 20, return_sequences=True, go_backwards=masked)
     whole = outputs_and_gradients(layer, x, **options)
-    monkeypatch.setattr(passes, "HISTORY_BYTES", 0)
-    monkeypatch.setattr(passes, "SEGMENT_BYTES", 0)
+    monkeypatch.setattr(residuals, "RECORD_BYTES", 0)
+    monkeypatch.setattr(residuals, "SEGMENT_BYTES", 0)
     monkeypatch.setattr(routine, "_plans_of", routine._plans_of.__wrapped__)
-    segments, original = [], passes.Pass._checkpoints
+    segments, original = [], planner.Planner._checkpoints
     monkeypatch.setattr(
-        passes.Pass, "_checkpoints", lambda *a: segments.append(original(*a)) or segments[-1]
+        planner.Planner, "_checkpoints", lambda *a: segments.append(original(*a)) or segments[-1]
     )
     assert_close(outputs_and_gradients(layer, x, **options), whole, 2e-6)
     assert min(map(len, segments)) > 3

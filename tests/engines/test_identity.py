@@ -14,9 +14,11 @@ from keras import ops
 from support import assert_close, normal, outputs_and_gradients, randomise, twins
 
 import keras_gates as kg
+from keras_gates.compiler import graph
+from keras_gates.compiler.cpu import cache
 from keras_gates.compiler.cpu.codegen import jit
 from keras_gates.compiler.cpu.runtime import routine
-from keras_gates.engines.fused import expression, programs
+from keras_gates.engines.trace import steps
 
 X = normal(2, 4, 3)
 
@@ -49,7 +51,7 @@ def compilations(monkeypatch):
 
 @pytest.mark.parametrize("training", [False, True])
 def test_an_eager_loop_of_single_steps_traces_nothing(training, monkeypatch):
-    monkeypatch.delattr(programs, "trace_program")
+    monkeypatch.delattr(steps, "record")
     layer, one = kg.RNN(Capped(1, kernel_initializer="ones"), stateful=True), np.ones((1, 1, 1))
     found = []
     for layer.cell._cap, is_real in ((9.0, True), (9.0, False), (9.0, True), (2.5, True)):
@@ -113,7 +115,7 @@ def test_annealing_compiles_nothing_and_keeps_nothing(squash, compilations):
         gc.collect()
         return sum(type(thing) in kinds for thing in gc.get_objects())
 
-    kinds = (expression.Expr, jit.Kernel, tf.__internal__.FuncGraph)
+    kinds = (graph.Node, jit.Kernel, tf.__internal__.FuncGraph)
     layer = fused(lambda a, h: layer.cell.rate * h + squash(a))
     before = anneal([0.9, 0.8])
     compilations.clear()
@@ -138,6 +140,7 @@ def test_kernels_of_steps_that_are_gone_are_dropped(monkeypatch):
         return sum(type(thing) is jit.Kernel for thing in gc.get_objects())
 
     monkeypatch.setattr(routine, "_plans_of", functools.lru_cache(1)(routine._plans_of.__wrapped__))
+    monkeypatch.setattr(cache, "forward", functools.lru_cache(1)(cache.forward.__wrapped__))
     layers = [fused(lambda a, h, f=f: f(ops.abs(a * h - a))) for f in (ops.cos, ops.sin, ops.erf)]
     first, before = layers[0](X), alive()
     for layer in layers[1:]:
@@ -150,7 +153,7 @@ def test_built_in_cells_are_not_traced_again(monkeypatch):
     layers = [kg.LSTM(3, "relu"), kg.LRU(3), kg.accelerate(keras.layers.GRU(3))]
     for layer in layers:
         layer(X)
-    monkeypatch.setattr(programs, "trace_program", None)
+    monkeypatch.setattr(steps, "record", None)
     for layer in layers:
         layer(X)
         assert layer.last_engine.name == "fused"

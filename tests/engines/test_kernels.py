@@ -9,12 +9,12 @@ from keras import ops
 from support import assert_close, each_cell, normal, outputs_and_gradients, twins
 
 import keras_gates as kg
-from keras_gates.cells.equations import Recurrence
+from keras_gates.cells.recurrence import Recurrence
 from keras_gates.compiler.cpu.codegen import jit, target
-from keras_gates.compiler.cpu.kernels import matmul, moves
+from keras_gates.compiler.cpu.kernels import backward, forward, matmul, moves
+from keras_gates.compiler.cpu.program import Backward, Forward, Program
 from keras_gates.compiler.cpu.runtime import queue
-from keras_gates.engines.fused import backward, forward
-from keras_gates.engines.fused.programs import program_of
+from keras_gates.engines.trace.steps import traced
 
 HOST = target.host()
 X86 = {
@@ -94,9 +94,10 @@ def test_each_instruction_set(name, cell, monkeypatch):
 def test_kernels_compile_for_aarch64(cell):
     one = getattr(kg, f"{cell}Cell")(4)
     one.build((1, 3))
-    program = program_of(Recurrence.of(one, type(one), None, None, training=False))
     arm = target.Target("aarch64-unknown-linux-gnu", "generic", "+neon")
-    kernels = {"fpcr": [forward.emit_forward(program, arm), backward.emit_backward(program, arm)]}
+    program = Program(traced(Recurrence.of(one, type(one))).step, arm.lanes("float32"))
+    kernels = {"fpcr": [forward.emit_forward(Forward(program, True), arm)]}
+    kernels["fpcr"].append(backward.emit_backward(Backward(program), arm))
     kernels["fmla"] = [matmul.emit_matmul(arm, "float32")]
     kernels["str"] = [moves.emit_pack(arm, "float32"), moves.emit_copy(arm, "float32")]
     kernels["keras_gates_yield"] = [queue.emit_lead(arm), queue.emit_serve(arm)]

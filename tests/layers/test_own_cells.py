@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import ops
 from support import assert_close, normal, outputs_and_gradients, randomise
 
@@ -43,11 +44,35 @@ OPS = {
     "constants": lambda a, b: (
         ops.ones_like(a) - ops.zeros_like(b) + ops.tanh(a * b) * np.float32(0.5)
     ),
+    "arrays": lambda a, b: np.arange(7, dtype="f") * ops.tanh(a) + ops.sqrt(2.0) * ops.tanh(b),
+    "equality": lambda a, b: ops.where(ops.relu(a) == 0, b, a) + ops.round(b, 1),
+    "tensorflow": lambda a, b: tf.where(
+        tf.greater(a, 0), tf.nn.gelu(b), tf.clip_by_value(tf.nn.leaky_relu(a, alpha=0.3), -0.1, 1)
+    ),
+    "norms": lambda a, b: (
+        ops.layer_normalization(a, epsilon=0.1) + ops.rms_normalization(b) * ops.normalize(a)
+    ),
+    "moments": lambda a, b: (
+        a * ops.std(a, 1, keepdims=True)
+        + ops.max(a, -1)[:, None]
+        - ops.norm(a + b, axis=1)[..., None]
+    ),
+    "moves": lambda a, b: ops.concatenate(
+        [b[:, -2:], ops.stack(ops.unstack(a, axis=1)[::2], -1), ops.expand_dims(b[:, 3], 1)], 1
+    ),
+    "products": lambda a, b: (
+        (
+            ops.einsum("...i,...ij->...j", a, outer := ops.tanh(a[:, :, None] * b[:, None]))
+            + ops.squeeze(ops.swapaxes(outer, 1, 2) @ ops.tanh(b)[..., None], -1)
+            + ops.einsum("bij,bjk->bki", outer, outer)[:, 0]
+        )
+        / 20
+    ),
 }
 
 
 @pytest.mark.parametrize("name", OPS)
-def test_elementwise_ops_are_fused(name):
+def test_ops_are_fused(name):
     kind = cell_of(lambda x, r, s, w: OPS[name](x.a + r.a, x.b * r.b + w.p * ops.tanh(s.h)))
     assert both_engines(kind).name == "fused"
 
@@ -76,12 +101,12 @@ def test_several_outputs():
 @pytest.mark.parametrize(
     ("update", "reason"),
     [
-        (lambda x, r, s, w: ops.tanh(x.a + r.a - ops.mean(x.b, -1, keepdims=True)), "Mean"),
-        (
-            lambda x, r, s, w: ops.tanh(x.a + r.a * np.arange(7, dtype="float32")),
-            "array of constants",
-        ),
-        (lambda x, r, s, w: ops.flip(ops.tanh(x.a + r.a), -1), "Reverse"),
+        (lambda x, r, s, w: ops.tanh(x.a + r.a - ops.mean(x.b, 0)), "mixes the examples"),
+        (lambda x, r, s, w: ops.reshape(ops.reshape(x.a, (-1, 1)), (-1, 7)), "mixes the examples"),
+        (lambda x, r, s, w: x.a * np.arange(28, dtype="f").reshape(4, 7), "mixes the examples"),
+        (lambda x, r, s, w: ops.flip(ops.tanh(x.a + r.a), -1), "Flip"),
+        (lambda x, r, s, w: x.a if ops.max(s.h) > 0 else x.b, "mixes the examples"),
+        (lambda x, r, s, w: tf.math.cumsum(x.a, 1), "outside `keras.ops`"),
     ],
 )
 def test_anything_else_falls_back_with_the_reason(update, reason):
@@ -89,16 +114,41 @@ def test_anything_else_falls_back_with_the_reason(update, reason):
     assert engine.name == "portable" and reason in engine.reason
 
 
-def test_a_weight_read_behind_the_engines_back_still_gets_its_gradient():
+def test_any_weight_of_the_cell_may_be_read():
     class Scaled(kg.Cell):
         def build(self, shape):
             super().build(shape)
             self.scale = self.add_weight((), "ones")
 
         def update(self, x, r, state, w):
-            return ops.tanh(x.h + r.h) * self.scale
+            return self.scale * ops.tanh(x.h + r.h) * ops.sigmoid(self.scale)
 
-    assert "unit_weights" in both_engines(Scaled).reason
+    assert both_engines(Scaled).name == "fused"
+
+
+@pytest.mark.parametrize("mode", [lambda f: f, tf.function], ids=["eager", "graph"])
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda cell: keras.random.normal((7,), seed=cell.seed_generator),
+        lambda _: tf.random.normal([7]),
+    ],
+)
+def test_noise_that_all_examples_share_is_drawn_at_each_step(noise, mode):
+    kind = cell_of(lambda x, r, s, w: 0 * x.a + noise(layer.cell))
+    layer = kg.RNN(kind(7), return_sequences=True)
+    layer.build(X.shape)
+    assert np.all(np.diff(mode(lambda: layer(X, training=True))(), axis=1))
+    assert "random numbers" in layer.last_engine.reason
+
+
+def test_tracing_leaves_no_mark_on_keras():
+    slope = keras.layers.LeakyReLU(0.1)
+    layer = kg.RNN(cell_of(lambda x, r, s, w: slope(ops.add(x.a, r.a)))(3), engine="fused")
+    before = keras.layers.Add().name
+    layer(X)
+    assert int(keras.layers.Add().name[4:]) == int(before[4:] or 0) + 1
+    assert not slope._inbound_nodes
 
 
 def test_mistakes_are_named():

@@ -9,7 +9,7 @@ from keras import ops
 from support import assert_close, each_engine, flags, normal, randomise, sequence
 
 import keras_gates as kg
-from keras_gates.engines.fused import op
+from keras_gates.engines import fused
 
 
 class Summing(kg.Cell):
@@ -117,8 +117,8 @@ def test_a_readout_of_each_step_alone_runs_in_the_stock_loop(noise):
 
 @pytest.mark.parametrize("mixing", [False, True])
 def test_the_lru_keeps_only_its_last_output_unless_its_activation_is_unknown(mixing, monkeypatch):
-    kept, run, x = [], op.run, normal(2, 4, 3)
-    monkeypatch.setattr(op, "run", lambda *args: kept.append(args[-1].sequences) or run(*args))
+    kept, run, x = [], fused.run, normal(2, 4, 3)
+    monkeypatch.setattr(fused, "run", lambda *args: kept.append(args[-1].sequences) or run(*args))
     activation = (lambda y: ops.cumsum(y, axis=1)) if mixing else "gelu"
     last, every = (kg.LRU(3, activation=activation, return_sequences=s) for s in (False, True))
     for layer in (last, every):

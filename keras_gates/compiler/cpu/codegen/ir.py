@@ -150,6 +150,30 @@ class Array:
         operands = [vector.raw, self.raw, self.code.lanes_below(count).raw]
         self.code.call(f"llvm.masked.store.{self.code.suffix}.p0", operands)
 
+    def strided(self, first: Value, stride: int, count: int) -> Value:
+        """A vector of elements `first` to `first + count` of every `stride`-th one."""
+        code = self.code
+        if stride == 0:
+            return self[0].splat()
+        if stride == 1:
+            whole = count == code.lanes
+            return self.vector(first) if whole else (self + first).leading(code.index(count))
+        vector = code.constant(0, code.vector).raw
+        for n in range(count):
+            vector = code.builder.insert_element(vector, self[(first + n) * stride].raw, I32(n))
+        return Value(code, vector)
+
+    def set_strided(self, first: Value, stride: int, count: int, vector: Value) -> None:
+        code = self.code
+        if stride != 1:
+            for n in range(count):
+                lane = code.builder.extract_element(vector.raw, I32(n))
+                self[(first + n) * stride] = Value(code, lane)
+        elif count == code.lanes:
+            self[first] = vector
+        else:
+            (self + first).set_leading(code.index(count), vector)
+
     def load(self, offset: Index, kind: ir.Type) -> Value:
         return Value(self.code, self.code.builder.load((self + offset).raw, typ=kind, align=1))
 
@@ -275,6 +299,15 @@ class Code:
             current = counter.value
             yield current
             counter.value = current + step
+
+    def strips(self, size: int) -> Iterator[tuple[Value, int]]:
+        """Emit a loop over whole vectors, then the rest: (first element, count) for each."""
+        whole = size & -self.lanes
+        if whole:
+            with self.loop(whole, step=self.lanes) as first:
+                yield first, self.lanes
+        if whole < size:
+            yield self.index(whole), size - whole
 
     def when(self, condition: Value) -> contextlib.AbstractContextManager[Any]:
         return self.builder.if_then(condition.raw)

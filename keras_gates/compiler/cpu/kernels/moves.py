@@ -32,33 +32,30 @@ def emit_copy(target: Target, dtype: str) -> Code:
 
 
 def emit_pack(target: Target, dtype: str) -> Code:
-    """Copy rows `begin` to `end` of some gates' weights, or of their transpose, into panels.
+    """Copy rows `begin` to `end` of a matrix, or their transpose, into panels.
 
-    Each gate's `units` columns are padded with zeros to `padded_units`, and `columns` counts them
-    so. `begin` is a multiple of the vector length.
+    `begin` is a multiple of the vector length, and so is the depth of a panel.
     """
     code = Code("pack", target, dtype)
     source, panels = Matrix.argument(code, "source"), code.array("panels")
-    rows, columns = code.integer("rows"), code.integer("columns")
-    units, padded = code.integer("units"), code.integer("padded_units")
+    rows, columns, depth = code.integer("rows"), code.integer("columns"), code.integer("depth")
     lanes, width = code.lanes, panel_width(target, dtype)
 
-    def place(row: Value, column: Value, depth: Value) -> Value:
+    def place(row: Value, column: Value) -> Value:
         return (column & -width) * depth + row * width + (column & (width - 1))
 
     with code.loop(code.integer("end"), code.integer("begin"), lanes) as top:
         with code.loop(columns, step=lanes) as column:
-            unit = column % padded
-            part, count = source.from_column(column // padded * units + unit), units - unit
+            part, count = source.from_column(column), (columns - column).at_most(lanes)
             with code.when(~code.given("transpose")):
                 with code.loop((top + lanes).at_most(rows), start=top) as row:
-                    panels[place(row, column, rows)] = part.row(row).leading(count)
+                    panels[place(row, column)] = part.row(row).leading(count)
             with code.when(code.given("transpose")):
                 square = [
                     part.row(top + n).leading((top + n < rows).pick(count, 0)) for n in range(lanes)
                 ]
                 for n, vector in enumerate(_transposed(square)):
-                    panels[place(column + n, top, columns)] = vector
+                    panels[place(column + n, top)] = vector
     return code
 
 

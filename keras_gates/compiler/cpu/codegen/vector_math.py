@@ -8,12 +8,13 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
-from keras_gates.compiler.cpu.codegen.ir import Code, Value, Variable
-from keras_gates.engines.fused.expression import Expr, in_order
+from keras_gates.compiler.cpu.codegen.ir import Array, Code, Value, Variable
+from keras_gates.compiler.graph import Node, in_order
 
 # ln 2 in two parts, the first so short that its product with any exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.42860682030941723212e-6
@@ -115,6 +116,10 @@ def softplus(x: Value) -> Value:
     return x.at_least(0) + log1p(_decay(x))
 
 
+def maximum(a: Value, b: Value) -> Value:
+    return ((a > b) | ~a.equals(a)).pick(a, b)
+
+
 def _from_c_library(name: str, *args: Value) -> Value:
     """A rarer function, lane by lane."""
     code = args[0].code
@@ -134,13 +139,11 @@ _EMITTERS: dict[str, Callable[..., Value]] = {
     "divide": operator.truediv,
     "negative": operator.neg,
     "abs": abs,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "equal": Value.equals,
-    "logical_and": operator.and_,
-    "logical_or": operator.or_,
-    "logical_not": operator.invert,
-    "where": Value.pick,
+    "less": lambda a, b: (a < b).pick(a.like(1), 0),
+    "less_equal": lambda a, b: (a <= b).pick(a.like(1), 0),
+    "equal": lambda a, b: a.equals(b).pick(a.like(1), 0),
+    "where": lambda test, a, b: test.equals(0).pick(b, a),  # LLVM joins it with the comparison
+    "power": functools.partial(_from_c_library, "pow"),
     "stop_gradient": lambda x: x,
     "sqrt": lambda x: x.code.intrinsic("sqrt", x),
     "floor": lambda x: x.code.intrinsic("floor", x),
@@ -148,34 +151,31 @@ _EMITTERS: dict[str, Callable[..., Value]] = {
     "round": lambda x: x.code.intrinsic("rint", x),
     **{f.__name__: f for f in (exp, expm1, log, log1p, softplus)},
     **{f.__name__: f for f in (sigmoid, sigmoid_slope, tanh, tanh_slope)},
-    **{n: functools.partial(_from_c_library, n) for n in ("sin", "cos", "erf", "erfc", "pow")},
+    **{n: functools.partial(_from_c_library, n) for n in ("sin", "cos", "erf", "erfc")},
 }
 
 
-def evaluate(
-    code: Code, roots: Sequence[Expr], leaves: Mapping[str, Sequence[Value]]
-) -> list[Value]:
-    """Emit `roots`, with leaf (kind, n) standing for the vector leaves[kind][n]."""
-    values: dict[Expr, Value] = {}
+def evaluate(code: Code, roots: Sequence[Node], loads: Mapping[Any, Value]) -> list[Value]:
+    """Emit `roots`, whose leaves are labelled by the keys of `loads`."""
+    values: dict[Node, Value] = {}
     for node in in_order(roots):
         if node.op == "leaf":
-            kind, index = node.label
-            values[node] = leaves[kind][index]
-        elif node.op == "constant":
+            values[node] = loads[node.label[1]]
+        elif node.op == "literal":
             values[node] = code.constant(node.label, code.vector)
         else:
             values[node] = _EMITTERS[node.op](*(values[arg] for arg in node.args))
     return [values[root] for root in roots]
 
 
-def norm(code: Code, count: Value, vector_at: Callable[[Value], Value]) -> Value:
-    """The Euclidean norm of `count` elements, also where their squares leave the number range."""
-    info = np.finfo(code.dtype)
+def norm(array: Array, size: int) -> Value:
+    """The Euclidean norm of `size` elements, also where their squares leave the number range."""
+    code, info = array.code, np.finfo(array.code.dtype)
 
     def fold(combine: Callable[..., Value], term: Callable[[Value], Value]) -> Value:
         total = Variable(code.constant(0, code.vector))
-        with code.loop(count, step=code.lanes) as i:
-            total.value = combine(total.value, term(vector_at(i)))
+        for first, count in code.strips(size):
+            total.value = combine(total.value, term(array.strided(first, 1, count)))
         return total.value.fold(combine)
 
     squares = fold(operator.add, lambda v: v * v)

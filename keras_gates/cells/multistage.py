@@ -1,7 +1,5 @@
-"""Cells with more than one matrix product in turn. They are ordinary Keras cells, run portably."""
+"""Cells in which one matrix product follows another, so that they write their whole `step`."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,54 +7,15 @@ import scipy.linalg
 from keras import ops
 from keras.initializers import Orthogonal
 
-from keras_gates.cells.base import WeightedCell, at_least_one, fixed
-from keras_gates.cells.changes import change_in
-from keras_gates.cells.equations import dropout_masks, recurrent_product
+from keras_gates.cells.base import Cell, at_least_one, fixed
 from keras_gates.cells.initializers import checked_lag
 from keras_gates.errors import InputError
 from keras_gates.framework.private import Tensor
 from keras_gates.framework.saving import register
 
-Stepped = tuple[Tensor, list[Tensor]]
-Recur = Callable[[Tensor], Tensor]  # h · recurrent_kernel, under dropout
-
-
-class OrdinaryCell(WeightedCell):
-    """A step is `project`, which reads only the input, and then `advance`."""
-
-    def project(self, x: Tensor, dropped: Tensor) -> Tensor:
-        """Of one step or of all. `dropped` is `x` under dropout."""
-        product = ops.matmul(dropped, self.kernel)
-        return product + self.bias if self.use_bias else product
-
-    def advance(self, recur: Recur, projected: Tensor, states: Any) -> Stepped:
-        raise NotImplementedError
-
-    def prepare(
-        self, x: Tensor, h: Tensor, training: bool
-    ) -> tuple[Tensor, Callable[..., Stepped]]:
-        """The projection of one step or of all, and the function that takes a step of it."""
-        is_step = len(x.shape) == 2
-        step = x[:, 0] if training and self.dropout and not is_step else x
-        input_masks, masks = dropout_masks(self, step, h, training)
-        recur = functools.partial(recurrent_product, kernel=self.recurrent_kernel, masks=masks)
-        dropped = x
-        for mask in input_masks:
-            dropped = x * (mask if is_step else mask[:, None])
-        return self.project(x, dropped), functools.partial(self.advance, recur)
-
-    def call(self, inputs: Tensor, states: Any, training: bool = False) -> Stepped:
-        projected, advance = self.prepare(inputs, states[0], training)
-        return advance(projected, states)
-
-
-def is_ordinary(cell: Any) -> bool:
-    """Whether `project` and `advance` say all that a call of `cell` does."""
-    return isinstance(cell, OrdinaryCell) and not change_in(cell, "keras_gates")
-
 
 @register
-class JordanRNNCell(OrdinaryCell):
+class JordanRNNCell(Cell):
     """h = tanh(U·x + W·y + b) and y = tanh(V·h): the output is fed back, not the hidden layer."""
 
     states = ("y",)
@@ -65,14 +24,14 @@ class JordanRNNCell(OrdinaryCell):
         super().build(input_shape)
         self.output_kernel = self.add_matrix("output_kernel", (self.units, self.units))
 
-    def advance(self, recur: Recur, projected: Tensor, states: Any) -> Stepped:
-        h = ops.tanh(projected + recur(states[0]))
+    def step(self, x: Tensor, state: Any, w: Any) -> tuple[Tensor, Any]:
+        h = ops.tanh(w.project(x) + w.recur(state.y))
         y = ops.tanh(ops.matmul(h, self.output_kernel))
-        return y, [y]
+        return y, y
 
 
 @register
-class SkipRNNCell(OrdinaryCell):
+class SkipRNNCell(Cell):
     """h_t = tanh(U·x + W·h_{t−1} + S·h_{t−delay} + b).
 
     The state part "queue" holds h_{t−1} to h_{t−delay+1} side by side, newest first.
@@ -86,25 +45,20 @@ class SkipRNNCell(OrdinaryCell):
         super().__init__(units, **kwargs)
         if at_least_one("delay", delay) < 2:
             raise InputError("Argument `delay` must be at least 2: h_{t−1} is read anyway.")
-        self.delay = delay
-
-    @property
-    def state_size(self) -> list[int]:
-        return [self.units, (self.delay - 1) * self.units]
+        self.delay, self.state_shapes = delay, {"queue": ((delay - 1) * self.units,)}
 
     def build(self, input_shape: tuple[int, ...]) -> None:
         super().build(input_shape)
         self.skip_kernel = self.add_matrix("skip_kernel", (self.units, self.units))
 
-    def advance(self, recur: Recur, projected: Tensor, states: Any) -> Stepped:
-        previous, queue = states
-        newer, oldest = ops.split(queue, [(self.delay - 2) * self.units], axis=-1)
-        h = ops.tanh(projected + recur(previous) + ops.matmul(oldest, self.skip_kernel))
-        return h, [h, ops.concatenate([previous, newer], axis=-1)]
+    def step(self, x: Tensor, state: Any, w: Any) -> tuple[Tensor, Any]:
+        newer, oldest = ops.split(state.queue, [(self.delay - 2) * self.units], axis=-1)
+        h = ops.tanh(w.project(x) + w.recur(state.h) + ops.matmul(oldest, self.skip_kernel))
+        return h, (h, ops.concatenate([state.h, newer], axis=-1))
 
 
 @register
-class DeepTransitionRNNCell(OrdinaryCell):
+class DeepTransitionRNNCell(Cell):
     """`depth` tanh layers between h_{t−1} and h_t; the first reads the input (Pascanu 2014)."""
 
     def __init__(self, units: int, depth: int = 2, **kwargs: Any) -> None:
@@ -119,16 +73,16 @@ class DeepTransitionRNNCell(OrdinaryCell):
             self.add_matrix(f"bias_{n}", (self.units,), like="bias") for n in later if self.use_bias
         ]
 
-    def advance(self, recur: Recur, projected: Tensor, states: Any) -> Stepped:
-        h = ops.tanh(projected + recur(states[0]))
+    def step(self, x: Tensor, state: Any, w: Any) -> tuple[Tensor, Any]:
+        h = ops.tanh(w.project(x) + w.recur(state.h))
         for index, kernel in enumerate(self.kernels):
             h = ops.matmul(h, kernel)
             h = ops.tanh(h + self.biases[index] if self.use_bias else h)
-        return h, [h]
+        return h, h
 
 
 @register
-class LMUCell(OrdinaryCell):
+class LMUCell(Cell):
     """A fixed Legendre memory m of the last `max_lag` steps feeds a nonlinear h (Voelker 2019).
 
     u = e·[x, h, m], m = A·m + B·u and h = tanh(U·x + W·h + M·m + b).
@@ -144,10 +98,7 @@ class LMUCell(OrdinaryCell):
         kwargs.setdefault("recurrent_initializer", "glorot_normal")
         super().__init__(units, **kwargs)
         self.order, self.max_lag = at_least_one("order", order), checked_lag(max_lag)
-
-    @property
-    def state_size(self) -> list[int]:
-        return [self.units, self.order]
+        self.state_shapes = {"m": (self.order,)}
 
     def build(self, input_shape: tuple[int, ...]) -> None:
         super().build(input_shape)
@@ -170,12 +121,9 @@ class LMUCell(OrdinaryCell):
         rates = np.vstack([a_and_b / self.max_lag, np.zeros(self.order + 1)])
         return scipy.linalg.expm(rates)[:-1].T
 
-    def project(self, x: Tensor, dropped: Tensor) -> Tensor:
-        return ops.concatenate([ops.matmul(x, self.input_encoder), super().project(x, dropped)], -1)
-
-    def advance(self, recur: Recur, projected: Tensor, states: Any) -> Stepped:
-        (h, m), (u, projected) = states, ops.split(projected, [1], axis=-1)
-        u = u + ops.matmul(ops.concatenate([h, m], axis=-1), self.state_encoder)
-        m = ops.matmul(ops.concatenate([m, u], axis=-1), self.system)
-        h = ops.tanh(projected + recur(h) + ops.matmul(m, self.memory_kernel))
-        return h, [h, m]
+    def step(self, x: Tensor, state: Any, w: Any) -> tuple[Tensor, Any]:
+        u = ops.matmul(x, self.input_encoder)
+        u = u + ops.matmul(ops.concatenate([state.h, state.m], axis=-1), self.state_encoder)
+        m = ops.matmul(ops.concatenate([state.m, u], axis=-1), self.system)
+        h = ops.tanh(w.project(x) + w.recur(state.h) + ops.matmul(m, self.memory_kernel))
+        return h, (h, m)

@@ -1,0 +1,101 @@
+"""Running Keras code on stand-in tensors, and being told each op that it applies to them.
+
+Keras' ops build a symbolic call for any `KerasTensor`. That method and a few others are wrapped,
+once, to turn aside while this thread is intercepting. For everyone else they do what they did.
+"""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import keras
+
+from keras_gates.framework import private
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "pow", "matmul", "lt", "le", "gt", "ge", "eq", "ne")
+
+
+class StandIn(keras.KerasTensor):
+    __array_ufunc__ = __jax_array__ = None  # so that NumPy and JAX leave `array * self` to us
+
+    def __init__(self, shape: tuple[int | None, ...], dtype: str) -> None:
+        super().__init__(shape, dtype, record_history=False, name="stand_in")
+        private.mark_as_input(self)
+
+
+class Interceptor(Protocol):
+    def operation(self, operation: keras.Operation, *args: Any, **kwargs: Any) -> Any:
+        """What an op or a layer returns for arguments among which are stand-ins."""
+
+    def side_effect(self, what: str) -> None:
+        """Called before a variable is changed, a random number is drawn or a loss is added."""
+
+
+_interceptor: contextvars.ContextVar[Interceptor | None] = contextvars.ContextVar(
+    "interceptor", default=None
+)
+
+
+@contextlib.contextmanager
+def intercepting(interceptor: Interceptor) -> Iterator[None]:
+    _wrap_keras()
+    token = _interceptor.set(interceptor)
+    try:
+        with private.keeping_automatic_names():
+            yield
+    finally:
+        _interceptor.reset(token)
+
+
+@functools.cache
+def _wrap_keras() -> None:
+    for kind in (keras.Operation, keras.Layer):
+        _wrap(kind, "symbolic_call", _symbolic_call)
+    for name in _ARITHMETIC:
+        _wrap(private.VARIABLE, f"__{name}__", _deferring)
+    _wrap(private.VARIABLE, "assign", _announcing("changes a variable or draws random numbers"))
+    _wrap(keras.Layer, "add_loss", _announcing("adds a loss"))
+    private.replace_backend_of_activations(_Backend)
+
+
+def _wrap(kind: type, name: str, instead: Callable[..., Any]) -> None:
+    stock = getattr(kind, name)
+
+    @functools.wraps(stock)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if interceptor := _interceptor.get():
+            return instead(interceptor, stock, *args, **kwargs)
+        return stock(*args, **kwargs)
+
+    setattr(kind, name, method)
+
+
+def _symbolic_call(interceptor: Interceptor, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    is_ours = any(isinstance(arg, StandIn) for arg in keras.tree.flatten((args[1:], kwargs)))
+    return (interceptor.operation if is_ours else stock)(*args, **kwargs)
+
+
+def _deferring(_: Interceptor, stock: Any, variable: keras.Variable, other: Any) -> Any:
+    return NotImplemented if isinstance(other, StandIn) else stock(variable, other)
+
+
+def _announcing(what: str) -> Callable[..., Any]:
+    def method(interceptor: Interceptor, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+        interceptor.side_effect(what)
+        return stock(*args, **kwargs)
+
+    return method
+
+
+class _Backend:
+    """Some of Keras' activations call the backend itself. Here they get `keras.ops` instead."""
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+
+    def __getattr__(self, name: str) -> Any:
+        if not _interceptor.get():
+            return getattr(self._backend, name)
+        return self if name in ("ops", "nn", "numpy") else getattr(keras.ops, name)
