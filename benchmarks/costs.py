@@ -10,17 +10,10 @@ from benchmarks import peers, report
 from benchmarks.cases import Case, drawn
 
 CELLS = (
-    "SigmoidRNN",
-    "IRNN",
-    "ChronoLSTM",
-    "LeakyRNN",
-    "JANET",
-    "IndRNN",
-    "MinGRU",
-    "LRU",
-    "SLSTM",
+    *("SimpleRNN", "LSTM", "GRU", "GRU(reset_after=False)", "SigmoidRNN", "IRNN", "ChronoLSTM"),
+    *("LeakyRNN", "JANET", "IndRNN", "MinGRU", "LRU", "SLSTM", "JordanRNN", "SkipRNN"),
+    *("DeepTransitionRNN", "LMU", "PeepholeLSTM", "LayerNormLSTM", "DeltaNet"),
 )
-ORDINARY = ("JordanRNN", "SkipRNN", "DeepTransitionRNN", "LMU")
 
 
 def rate(seed: int) -> None:
@@ -58,14 +51,14 @@ def cells(seed: int) -> None:
     report.heading(
         "A cell in `kg.RNN` against the same cell in `keras.layers.RNN`", ["`fit`", *shapes]
     )
-    for name in ("SimpleRNN", "LSTM", "GRU", *CELLS, "PeepholeLSTM", *ORDINARY):
+    for name in CELLS:
         ratios = []
         for case in cases:
             ours, stock = (
                 peers.call("ours", "probes", "cell_step", name, case, f) for f in (True, False)
             )
             ratios.append(f"{report.times(stock / ours)} ({report.milliseconds(ours)} ms)")
-        report.row(name + " (portable)" * (name in ORDINARY), *ratios)
+        report.row(name, *ratios)
 
 
 def _memory(case: Case, peer: str = "ours", method: str = "train_on_batch") -> tuple[int, int]:
@@ -80,6 +73,9 @@ def memory(seed: int) -> None:
         report.row(f"extra in training, {case}", ours >> 20, stock >> 20, f"{ours / stock:.2f}")
     case = Case("LSTM", 32, 100_000, 1, 128)
     report.row(f"whole process in training, {case}", _memory(case)[0] >> 20, "", "")
+    extra, states = peers.call_afresh("probes", "long_matrix_state", 4000).result()
+    name = f"extra in training, DeltaNet 32×4000×8→128, whose states come to {states >> 20}"
+    report.row(name, extra >> 20, "", "")
     for length in (10_000, 100_000):
         case = dataclasses.replace(case, length=length)
         report.row(
@@ -103,7 +99,7 @@ def scale(seed: int) -> None:
     )
     faint, steady = (peers.call("ours", "probes", "step_with_gain", gain) for gain in (0.98, 1.0))
     report.row("a step whose gradient passes through denormals", report.times(faint / steady))
-    for cell in ("SimpleRNN", "LSTM", "GRU"):
+    for cell in ("SimpleRNN", "LSTM", "GRU", "LayerNormLSTM", "DeltaNet"):
         extra = peers.call_afresh("probes", "first_call", cell).result()
         report.row(f"first call of {cell}, forward and backward", f"+{extra:.1f} s")
     for interface in ("fit", "predict"):

@@ -68,8 +68,11 @@ def _peak_bytes() -> int:
 
 def peak_memory(case: Case, peer: str, method: str) -> tuple[int, int]:
     """The process's peak, and how much of that came after a batch of two steps had run."""
+    return _peak_memory(keras_peer.build(case, peer, any_length=True), case, method)
+
+
+def _peak_memory(model: keras.Model, case: Case, method: str) -> tuple[int, int]:
     x, y = case.data()
-    model = keras_peer.build(case, peer, any_length=True)
     arguments = {"train_on_batch": [y], "predict_on_batch": []}[method]
     for length in (2, 3):
         getattr(model, method)(x[:, :length], *arguments)
@@ -85,7 +88,7 @@ def first_call(cell: str) -> float:
 
     import keras_gates as kg
 
-    layer, x = getattr(kg, cell)(64), tf.ones((32, 100, 8))
+    layer, x = kg.RNN(_cell(cell, 64, kg)), tf.ones((32, 100, 8))
 
     def step():
         with tf.GradientTape() as tape:
@@ -93,6 +96,16 @@ def first_call(cell: str) -> float:
         return tape.gradient(y, layer.trainable_weights)
 
     return elapsed(step) - seconds(step)
+
+
+def long_matrix_state(length: int) -> tuple[int, int]:
+    """The extra bytes of a DeltaNet's training step, and those of a state for each step."""
+    import keras_gates as kg
+
+    layer, case = kg.RNN(_cell("DeltaNet", 128, kg)), Case("LSTM", 32, length, 8, 128)
+    model = keras.Sequential([keras.Input((None, 8), 32), layer, keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    return _peak_memory(model, case, "train_on_batch")[1], 32 * length * layer.state_size[0] * 4
 
 
 def steady_step(case: Case, start: float) -> float:
@@ -117,16 +130,24 @@ def step_with_gain(gain: float) -> float:
     return seconds(lambda: model.train_on_batch(x, y))
 
 
-def _peephole_cell() -> type:
+def _cell(name: str, units: int, library: object) -> keras.Layer:
+    """One of ours, or one of the manual's examples."""
+    import keras_gates as kg
+
+    if name == "GRU(reset_after=False)":
+        return library.GRUCell(units, reset_after=False)
     manual = (Path(__file__).parents[1] / "docs" / "own-cells.md").read_text(encoding="utf-8")
-    exec(re.search(r"(?s)```python\n(.*?)```", manual)[1], names := {"__name__": "manual"})
-    return names["PeepholeLSTMCell"]
+    names = {"__name__": "manual"}
+    for block in re.findall(r"(?s)```python\n(.*?)```", manual):
+        if "(kg.Cell):" in block:
+            exec(block, names)
+    return (names.get(f"{name}Cell") or getattr(kg, f"{name}Cell"))(units)
 
 
 def cell_step(name: str, case: Case, fused: bool) -> float:
     import keras_gates as kg
 
-    cell = (_peephole_cell() if name == "PeepholeLSTM" else getattr(kg, f"{name}Cell"))(case.units)
+    cell = _cell(name, case.units, kg if fused else keras.layers)
     layer = kg.RNN(cell) if fused else keras.layers.RNN(cell)
     shape = (case.length, case.features)
     model = keras.Sequential([keras.Input(shape), layer, keras.layers.Dense(1)])
