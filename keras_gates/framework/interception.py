@@ -5,8 +5,8 @@ once, to turn aside while this thread is intercepting. For everyone else they do
 """
 
 import contextlib
-import contextvars
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -33,20 +33,27 @@ class Interceptor(Protocol):
         """Called before a variable is changed, a random number is drawn or a loss is added."""
 
 
-_interceptor: contextvars.ContextVar[Interceptor | None] = contextvars.ContextVar(
-    "interceptor", default=None
-)
+_interceptors: dict[int, list[Interceptor]] = {}  # by thread, the innermost last
 
 
 @contextlib.contextmanager
 def intercepting(interceptor: Interceptor) -> Iterator[None]:
     _wrap_keras()
-    token = _interceptor.set(interceptor)
+    (own := _interceptors.setdefault(threading.get_ident(), [])).append(interceptor)
     try:
         with private.keeping_automatic_names():
             yield
     finally:
-        _interceptor.reset(token)
+        own.pop()
+        if not own:
+            del _interceptors[threading.get_ident()]
+
+
+def _current() -> Interceptor | None:
+    if not _interceptors:  # all that `torch.compile` meets; a context variable would stop it
+        return None
+    own = _interceptors.get(threading.get_ident())
+    return own[-1] if own else None
 
 
 @functools.cache
@@ -65,7 +72,7 @@ def _wrap(kind: type, name: str, instead: Callable[..., Any]) -> None:
 
     @functools.wraps(stock)
     def method(*args: Any, **kwargs: Any) -> Any:
-        if interceptor := _interceptor.get():
+        if interceptor := _current():
             return instead(interceptor, stock, *args, **kwargs)
         return stock(*args, **kwargs)
 
@@ -96,6 +103,6 @@ class _Backend:
         self._backend = backend
 
     def __getattr__(self, name: str) -> Any:
-        if not _interceptor.get():
+        if not _current():
             return getattr(self._backend, name)
         return self if name in ("ops", "nn", "numpy") else getattr(keras.ops, name)

@@ -82,13 +82,12 @@ def test_other_recurrent_layers_keep_working():
     )
     expected = model(x)
     assert_close(kg.accelerate(model)(x), expected)
-    assert engines(model) == {"portable"}
+    assert [layer.last_engine.name for layer in model.layers] == ["portable", "fused"]
 
 
 def test_it_says_which_layers_stay_slow_and_why(caplog):
     slow = {
-        "late": (layers.GRU, {"reset_after": False}, "reset_after=False"),
-        "across": (layers.LSTM, {"activation": "softmax"}, "Softmax"),
+        "across": (layers.LSTM, {"activation": lambda x: keras.ops.flip(x, 1)}, "Flip"),
         "unrolled": (layers.LSTM, {"unroll": True}, "unroll=True"),
         "half": (layers.GRU, {"dtype": "mixed_float16"}, "float16"),
     }

@@ -87,19 +87,19 @@ def lmu(w, x, h, m):
 
 # name -> (step, parts of its state, engine, options)
 TRUTH = {
-    "SigmoidRNN": (elman(sigmoid), 1, "fused", {}),
-    "IRNN": (elman(lambda z: np.maximum(z, 0)), 1, "fused", {}),
-    "ChronoLSTM": (lstm, 2, "fused", {}),
-    "LeakyRNN": (leaky, 1, "fused", {}),
-    "JordanRNN": (jordan, 1, "portable", {}),
-    "SkipRNN": (skip, 3, "portable", {"delay": 3}),
-    "DeepTransitionRNN": (deep_transition, 1, "portable", {}),
-    "JANET": (janet, 1, "fused", {}),
-    "IndRNN": (indrnn, 1, "fused", {}),
-    "MinGRU": (mingru, 1, "fused", {}),
-    "LRU": (lru, 1, "fused", {}),
-    "SLSTM": (slstm, 3, "fused", {}),
-    "LMU": (lmu, 2, "portable", {"order": UNITS, "max_lag": 7}),
+    "SigmoidRNN": (elman(sigmoid), 1, {}),
+    "IRNN": (elman(lambda z: np.maximum(z, 0)), 1, {}),
+    "ChronoLSTM": (lstm, 2, {}),
+    "LeakyRNN": (leaky, 1, {}),
+    "JordanRNN": (jordan, 1, {}),
+    "SkipRNN": (skip, 3, {"delay": 3}),
+    "DeepTransitionRNN": (deep_transition, 1, {}),
+    "JANET": (janet, 1, {}),
+    "IndRNN": (indrnn, 1, {}),
+    "MinGRU": (mingru, 1, {}),
+    "LRU": (lru, 1, {}),
+    "SLSTM": (slstm, 3, {}),
+    "LMU": (lmu, 2, {"order": UNITS, "max_lag": 7}),
 }
 each_architecture = pytest.mark.parametrize("name", TRUTH)
 X = normal(3, 8, 4, dtype="float64")
