@@ -31,6 +31,7 @@ def scenario_layers():
         )
         layer.build(X.shape)
         yield name, randomised(layer)(X, mask=MASK)
+        assert layer.last_engine.name == "fused"
     layer = kg.LRU(3)
     layer.build(X.shape)
     yield "last output", randomised(layer)(X, mask=MASK)

@@ -85,7 +85,7 @@ def lmu(w, x, h, m):
     return (np.tanh(gates(w, x, h, 1)[0] + m @ w["memory_kernel"]),) * 2 + (m,)
 
 
-# name -> (step, parts of its state, engine, options)
+# name -> (step, parts of its state, options)
 TRUTH = {
     "SigmoidRNN": (elman(sigmoid), 1, {}),
     "IRNN": (elman(lambda z: np.maximum(z, 0)), 1, {}),
@@ -107,7 +107,7 @@ MASK = np.array([[1] * 8, [0, 0, 1, 1, 0, 1, 0, 0], [0] * 8], bool)
 
 
 def built(name, /, **options):
-    layer = getattr(kg, name)(UNITS, dtype="float64", **TRUTH[name][3], **options)
+    layer = getattr(kg, name)(UNITS, dtype="float64", **TRUTH[name][2], **options)
     layer.build(X.shape)
     return randomise(layer)
 
@@ -136,7 +136,7 @@ def test_outputs_and_gradients_against_numpy(name, engine):
     layer = built(name, return_sequences=True, engine=engine)
     spoiled = np.where(MASK[..., None], X, np.nan)
     y, *gradients = outputs_and_gradients(layer, spoiled, mask=MASK)
-    assert layer.last_engine.name == (TRUTH[name][2] if engine == "auto" else engine)
+    assert layer.last_engine.name == ("fused" if engine == "auto" else engine)
     arrays = {"x": X} | {weight.name: weight.numpy() for weight in layer.trainable_weights}
     assert_close(y, in_numpy(name, arrays, X, MASK), 1e-12)
 
