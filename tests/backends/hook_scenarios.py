@@ -234,7 +234,7 @@ def scenario_a_gradient_of_a_gradient():
     gradient = np.array([2 * np.sum(HALVING**2), 2 * 0.5 + 4 * 0.5**3 + 6 * 0.5**5])
     assert_allclose(np.ravel(model.get_weights()), [1, 0.5] - gradient)
     assert_allclose(flow.grad_norm, np.linalg.norm(gradient), rtol=1e-6)
-    assert not flow.norms  # only the gradient by the input passed through the states
+    assert not flow.norms  # rather than a part of the truth
 
 
 def scenario_own_loop():

@@ -34,9 +34,19 @@ def tied(model: keras.Layer, call: CellCall, listener: Callable[[Tensor], None])
     """The call's probe, tied to the weights so that even `torch.autograd.grad` reaches it."""
     if not torch.is_grad_enabled():
         return None
+    is_recorded = False  # whether a backward pass has itself become part of the graph
+
+    def listen(norms: Tensor) -> None:
+        nonlocal is_recorded
+        if is_recorded:  # the fused engine's norms leave out what comes through that pass
+            call.norms, call.is_hidden = None, True
+        else:
+            listener(norms)
+            is_recorded = torch.is_grad_enabled()
+
     inputs = filter(torch.is_tensor, tree.flatten([call.scan.x, call.scan.states]))
     weights = map(private.storage, model.trainable_weights)
-    return _Tie.apply(listener, call.probe.requires_grad_(), *inputs, *weights)
+    return _Tie.apply(listen, call.probe.requires_grad_(), *inputs, *weights)
 
 
 class Log(StepLog):
@@ -87,8 +97,8 @@ class Log(StepLog):
 
 class BackendSteps(Steps):
     out_of_sight = (
-        "inside a further `torch.compile`, or otherwise than through Keras' optimisers and "
-        "`backward` or `torch.autograd.grad`"
+        "inside a further `torch.compile` or a second-order gradient, or otherwise than through "
+        "Keras' optimisers and `backward` or `torch.autograd.grad`"
     )
     memory_errors = (MemoryError, torch.OutOfMemoryError)
 
