@@ -80,6 +80,15 @@ def test_a_call_that_has_been_planned_runs_no_python(jit_compile, monkeypatch):
 
 
 @with_and_without_xla
+def test_only_the_passes_that_run_are_planned(jit_compile, monkeypatch):
+    """A graph also holds a backward pass for the gradients that no tape has asked for yet."""
+    (layer, _), routines, planned = twins("LSTM", X.shape, 11), set(), entry.planned
+    monkeypatch.setattr(entry, "planned", lambda r, shapes: routines.add(r) or planned(r, shapes))
+    step_of(layer, jit_compile)(X)
+    assert len(routines) == 2
+
+
+@with_and_without_xla
 def test_a_key_of_another_process_is_an_error(jit_compile, monkeypatch):
     layer, stock = twins("GRU", X.shape, 7)
     step = step_of(layer, jit_compile).get_concrete_function()

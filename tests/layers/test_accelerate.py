@@ -72,7 +72,7 @@ def test_it_saves_and_exports_as_stock_keras(tmp_path):
     assert_close(loaded(X), expected, 0)
     assert engines(loaded) == {"fused"}
     loaded.export(tmp_path / "exported", verbose=False)
-    assert b"PyFunc" not in (tmp_path / "exported" / "saved_model.pb").read_bytes()
+    assert b"KerasGates" not in (tmp_path / "exported" / "saved_model.pb").read_bytes()
 
 
 def test_other_recurrent_layers_keep_working():

@@ -6,14 +6,15 @@ Each backend has a module with `apply`, `objection` and `thread_limit`.
 import functools
 import importlib
 import types
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import keras
 
-from keras_gates.compiler.cpu.runtime import threads
-from keras_gates.compiler.cpu.runtime.routine import Routine
 from keras_gates.framework import backends
 from keras_gates.framework.private import Tensor
+
+if TYPE_CHECKING:  # the runtime loads LLVM, which a program that fuses nothing can do without
+    from keras_gates.compiler.cpu.runtime.routine import Routine
 
 BACKENDS = ("tensorflow", "jax", "torch")
 
@@ -24,10 +25,10 @@ class Function(Protocol):
     The primals and all results have one dtype. A fixed tensor has that dtype too, or is bool.
     """
 
-    def forward(self, keep_residuals: bool) -> Routine:
+    def forward(self, keep_residuals: bool) -> "Routine":
         """From [*primals, *fixed] to [*outputs, residuals]. Residuals not kept are empty."""
 
-    def backward(self, wanted: tuple[bool, ...]) -> Routine:
+    def backward(self, wanted: tuple[bool, ...]) -> "Routine":
         """From [*primals, *fixed, residuals, *cotangents] to the gradients of the wanted primals.
 
         At least one primal is wanted, the residuals were kept, and every output has a cotangent.
@@ -54,6 +55,8 @@ def objection(primals: list[Tensor], training: bool) -> str | None:
 
 def thread_count() -> int:
     """How many threads a routine may use, within the limit that the backend was given."""
+    from keras_gates.compiler.cpu.runtime import threads
+
     return threads.allowance(_binding().thread_limit())
 
 
