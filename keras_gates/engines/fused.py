@@ -12,6 +12,7 @@ from keras_gates.compiler.cpu.signature import Signature
 from keras_gates.engines import bindings
 from keras_gates.engines.interpreted import Interpreted
 from keras_gates.engines.masks import without_padding
+from keras_gates.engines.probes import note_bypassed
 from keras_gates.engines.request import Request
 from keras_gates.engines.scan import Result, Scan
 from keras_gates.framework import backends
@@ -83,13 +84,15 @@ def run(request: Request, scan: Scan) -> Result:
         has_cuts=scan.cuts is not None,
     )
     operands = request.operands(scan)
-    outputs, *states = bindings.apply(_Function(signature), operands.primals, operands.fixed)
+    function = _Function(signature, id(scan.probe))
+    outputs, *states = bindings.apply(function, operands.primals, operands.fixed)
     return outputs[:, -1] if scan.sequences else outputs, outputs, states
 
 
 @dataclasses.dataclass(frozen=True)
 class _Function:
     signature: Signature
+    probe_id: int
 
     def forward(self, keep_residuals: bool) -> ForwardRoutine:
         return ForwardRoutine(self.signature, keep_residuals)
@@ -98,6 +101,7 @@ class _Function:
         return BackwardRoutine(self.signature, wanted)
 
     def reference(self, primals: list[Tensor], fixed: list[Tensor]) -> list[Tensor]:
+        note_bypassed(self.probe_id)
         signature = self.signature
         given, _ = signature.unpack([*primals, *fixed])
         options = signature.reverse, signature.sequences, not signature.hold

@@ -4,8 +4,9 @@ An observer hands each scan a probe of zeros. The probe changes no value, and th
 gradient norms in place of its gradient.
 """
 
+import contextlib
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import keras
@@ -21,6 +22,27 @@ class Observer(Protocol):
 
 
 OBSERVER: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
+_bypassed: contextvars.ContextVar[set[int] | None] = contextvars.ContextVar(
+    "bypassed", default=None
+)
+
+
+@contextlib.contextmanager
+def noting_bypassed() -> Iterator[set[int]]:
+    """The ids of the probes that part of a gradient passes by meanwhile, so that it isn't counted.
+
+    A gradient of a gradient comes back through the fused engine by two ways, and one has no probe.
+    """
+    token = _bypassed.set(found := set[int]())
+    try:
+        yield found
+    finally:
+        _bypassed.reset(token)
+
+
+def note_bypassed(probe_id: int) -> None:
+    if (found := _bypassed.get()) is not None:
+        found.add(probe_id)
 
 
 def norm(x: Tensor, axis: Any = -1) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_gates.engines.probes import noting_bypassed
 from keras_gates.errors import InputError
 from keras_gates.framework.private import Tensor
 from keras_gates.hooks.norms import ExampleNorms
@@ -66,9 +67,10 @@ class GradientTape(tf.GradientTape, ExampleNorms):
         if not self.seen.can_see():  # `jacobian` calls this from a graph of its own
             return super().gradient(target, sources, *args, **kwargs)
         probes = [call.probe for call in self.seen.cell_calls]
-        gradients, norms = super().gradient(target, (sources, probes), *args, **kwargs)
+        with noting_bypassed() as bypassed:
+            gradients, norms = super().gradient(target, (sources, probes), *args, **kwargs)
         for call, found in zip(self.seen.cell_calls, norms, strict=True):
-            call.norms = found
+            call.norms, call.is_hidden = found, id(call.scan.probe) in bypassed
         self._loss_scale = self._optimizer.scale_loss(1.0) if self._optimizer else 1.0
         return gradients
 
@@ -81,4 +83,9 @@ class GradientTape(tf.GradientTape, ExampleNorms):
             )
         if self._loss_scale is None:
             raise RuntimeError("There are no norms yet. Call `tape.gradient(loss, ...)` first.")
+        if hidden := [call.name for call in self.seen.cell_calls if call.is_hidden]:
+            raise InputError(
+                f'The target holds a gradient that was taken through "{hidden[0]}". The fused '
+                'engine has no norms for that: build the layer with engine="portable".'
+            )
         return self.seen.by_name()

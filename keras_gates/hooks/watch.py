@@ -23,6 +23,7 @@ class CellCall:
     """One cell's pass over a batch.
 
     Attributes:
+        scan: as the engine got it, with the probe as it was followed.
         norms: its probe's gradient, once that has been taken.
         is_hidden: a gradient may have reached it unseen, so a lack of `norms` doesn't mean zeros.
     """
@@ -81,7 +82,8 @@ class Watch:
         dtype = "float64" if getattr(cell, "compute_dtype", None) == "float64" else "float32"
         call = CellCall(name, cell, scan, ops.zeros(shape, dtype))
         self.cell_calls.append(call)
-        return self.follow(call)
+        call.scan = dataclasses.replace(scan, probe=self.follow(call))
+        return call.scan.probe
 
     def by_name(self) -> dict[str, CellCall]:
         return by_name(self.cell_calls)

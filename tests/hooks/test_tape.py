@@ -192,3 +192,20 @@ def test_asking_too_early_or_out_of_sight_is_an_error():
     tape.gradient(y, layer.trainable_weights)
     with pytest.raises(ValueError, match=r"tf\.function"):
         _ = tape.norms
+
+
+@pytest.mark.parametrize("engine", ["fused", "portable"])
+def test_the_norms_of_a_gradient_penalty_are_whole_or_refused(engine):
+    """With y = h² for one step h = x, the penalty (dy/dx)² is 4·h², whose slope is 8·h."""
+    layer, x = sum_rnn(engine=engine, name="rnn"), tf.constant([[[3.0]]])
+    with kg.GradientTape(layer) as tape:
+        with tf.GradientTape() as inner:
+            inner.watch(x)
+            y = layer(x) ** 2
+        penalty = inner.gradient(y, x) ** 2
+    tape.gradient(penalty, layer.weights)
+    if engine == "portable":
+        assert tape.norms["rnn"]["h"] == 24
+    else:
+        with pytest.raises(ValueError, match='engine="portable"'):
+            _ = tape.norms

@@ -198,10 +198,13 @@ def test_a_gradient_penalty_trains_as_it_does_unwatched():
             loss = score + tf.reduce_sum(inner.gradient(score, x) ** 2)
         model.optimizer.apply(outer.gradient(loss, model.weights), model.weights)
 
-    models = [with_step(penalised, SGD(0.1), randomise_built(kg.GRU(2, name="rnn"))) for _ in "ab"]
-    models[0].fit(X[:4], Y[:4], batch_size=2, verbose=0)
-    assert np.isfinite(fitted(models[1]).norms["rnn"]["h"]).all()
-    assert_close(models[1].get_weights(), models[0].get_weights())
+    layers = [kg.GRU(2, name="rnn", engine=engine) for engine in ("auto", "auto", "portable")]
+    plain, fused, portable = (with_step(penalised, SGD(0.1), randomise_built(n)) for n in layers)
+    plain.fit(X[:4], Y[:4], batch_size=2, verbose=0)
+    with pytest.warns(match="second-order"):
+        assert not fitted(fused).norms  # rather than the part that passes the kernel
+    assert np.isfinite(fitted(portable).norms["rnn"]["h"]).all()
+    assert_close([fused.get_weights(), portable.get_weights()], [plain.get_weights()] * 2)
 
 
 def randomise_built(layer):

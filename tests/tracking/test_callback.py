@@ -113,7 +113,7 @@ def test_a_server_that_goes_away_costs_neither_training_nor_records(workdir, mon
         model.fit(x, y, batch_size=2, epochs=1, verbose=0, callbacks=callbacks)
         print(callbacks[0].run_id)
     """
-    with ui.serving(database) as (address, server):
+    with ui.serving(database, 0) as (address, server):
         monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
         run_id = run_python(code, input=str(server.pid)).split()[-1]
     with ui.serving(database, int(address.rpartition(":")[2])):

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_gates.engines.probes import noting_bypassed
 from keras_gates.framework import backends, distribution, fitting, private
 from keras_gates.framework.patching import method_author, overridden
 from keras_gates.framework.private import Tensor
@@ -78,8 +79,14 @@ class Log(StepLog):
     ) -> Any:
         flat = tf.nest.flatten(sources)
         variables = {self.id_of(s) for s in flat if isinstance(s, keras.Variable | tf.Variable)}
-        with self._differentiating(Backward(target, variables)):
-            return gradient(tape, target, sources, *args, **kwargs)
+        backward = Backward(target, variables)
+        with self._differentiating(backward), noting_bypassed() as bypassed:
+            found = gradient(tape, target, sources, *args, **kwargs)
+        for call in self.cell_calls:
+            if id(call.scan.probe) in bypassed:
+                backward.probes.pop(id(call), None)
+                call.is_hidden = True
+        return found
 
     intercepted = (
         *StepLog.intercepted,
@@ -90,8 +97,9 @@ class Log(StepLog):
 
 class BackendSteps(Steps):
     out_of_sight = (
-        "inside a further `tf.function`, `tf.while_loop` or `tf.cond`, or otherwise than through "
-        "Keras' optimisers and a `tf.GradientTape`"
+        "inside a further `tf.function`, `tf.while_loop` or `tf.cond`, otherwise than through "
+        "Keras' optimisers and a `tf.GradientTape`, or within a second-order gradient (for which "
+        'a layer needs engine="portable")'
     )
     memory_errors = (MemoryError, tf.errors.ResourceExhaustedError)
 
