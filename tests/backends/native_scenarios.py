@@ -1,8 +1,9 @@
 """The fused engine under each backend's transformations, against stock Keras on that backend."""
 
-import atexit
 import concurrent.futures
 import functools
+import subprocess
+import sys
 import warnings
 
 import keras
@@ -137,15 +138,17 @@ def scenario_jax_threads_and_exports():
 @only_on("jax")
 def scenario_jax_exits_with_a_call_in_flight():
     """Its first run needs Python for the plan. If that were asked too late, it would hang."""
-    import jax
-
-    layer, _ = twins()
-
-    def slow(x):
-        return layer(jax.lax.fori_loop(0, 1000, lambda _, x: ops.sin(x), x))
-
-    x = ops.ones((100, 300, 3))
-    atexit.register(jax.jit(slow).lower(x).compile(), x)
+    code = """if True:
+        import sys
+        sys.modules["tensorflow"] = None
+        import jax, keras, numpy as np, keras_gates as kg
+        layer, x = kg.LSTM(3), np.ones((64, 3000, 3), "float32")
+        layer.build(x.shape)
+        slow = jax.jit(lambda x: jax.lax.fori_loop(0, 200, lambda _, x: jax.numpy.sin(x), x))
+        slow, call = slow.lower(x).compile(), jax.jit(layer).lower(x).compile()
+        y = call(slow(x))
+    """
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
 
 
 @only_on("torch")
