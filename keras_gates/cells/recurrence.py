@@ -15,6 +15,7 @@ from keras import ops, tree
 
 from keras_gates.cells.changes import WEIGHTS, has_stock_activations
 from keras_gates.errors import InputError
+from keras_gates.framework import backends
 from keras_gates.framework.patching import author
 from keras_gates.framework.private import Tensor
 
@@ -62,14 +63,16 @@ class Recurrence:
     ) -> "Recurrence":
         """Read `cell` for a call whose steps are shaped like `x` and `h`."""
         kernel, recurrent_kernel, bias = (
-            None if weight is None else ops.copy(weight)  # in the dtype that the cell computes in
+            None
+            if weight is None
+            else backends.read(weight)  # in the dtype that the cell computes in
             for weight in (getattr(cell, name) for name in WEIGHTS)
         )
         bias, recurrent_bias = bias if cell.use_bias else None, None
         if bias is not None and len(bias.shape) == 2:
             bias, recurrent_bias = ops.unstack(bias)
         declared = _member(cell, equations, "unit_values")()
-        values = {name: ops.cast(ops.copy(v), cell.compute_dtype) for name, v in declared.items()}
+        values = {name: backends.read(v, cell.compute_dtype) for name, v in declared.items()}
         # As in Keras, a rate of 1 drops nothing.
         drops_input = training and 0 < cell.dropout < 1
         drops_state = training and 0 < cell.recurrent_dropout < 1 and recurrent_kernel is not None
@@ -210,7 +213,7 @@ class Recurrence:
                 f"states={self.states}, in that order, with the shapes {self.state_shapes} after "
                 f"the batch axis. It returned {shapes}. `state_shapes` declares other shapes."
             )
-        return [s if s.dtype == old[0].dtype else ops.cast(s, old[0].dtype) for s in new]
+        return [backends.cast(state, backends.dtype_of(old[0])) for state in new]
 
     def _check_output(self, output: Tensor) -> None:
         width, has_readout = math.prod(output.shape[1:]), self.member("readout") is not None

@@ -4,8 +4,6 @@ import dataclasses
 import functools
 from typing import Any, Protocol
 
-from keras import ops
-
 from keras_gates.cells.recurrence import Recurrence
 from keras_gates.cells.standard import equations_of
 from keras_gates.engines import cudnn, fused, parallel, portable, xla
@@ -13,7 +11,7 @@ from keras_gates.engines.readout import with_readout
 from keras_gates.engines.request import Request
 from keras_gates.engines.scan import Result, Scan
 from keras_gates.errors import InputError
-from keras_gates.framework import private
+from keras_gates.framework import backends, private
 
 WISHES = ("auto", "fused", "portable")
 
@@ -49,7 +47,7 @@ def run_best(layer: Any, cell: Any, scan: Scan) -> tuple[Result, Choice]:
     equations = equations_of(cell)
     if equations is None:
         return _run(Request(layer, cell, None), scan)
-    x, *states = (ops.cast(tensor, cell.compute_dtype) for tensor in (scan.x, *scan.states))
+    x, *states = (backends.cast(tensor, cell.compute_dtype) for tensor in (scan.x, *scan.states))
     with private.in_layer_scope(cell):  # whose dtype need not be the layer's
         first = x[:, 0] if scan.training and cell.dropout else None
         recurrence = Recurrence.of(cell, equations, first, states[0], scan.training)
@@ -73,7 +71,8 @@ def _run(request: Request, scan: Scan) -> tuple[Result, Choice]:
 
 def lasting_objection(layer: Any, cell: Any) -> str | None:
     """Why no call of this cell in this layer is fused. The step of a built cell is traced."""
-    reason, equations = fused.objection_to_settings(layer, cell), equations_of(cell)
+    equations = equations_of(cell)
+    reason = fused.objection_to_settings(layer, cell, equations is not None)
     if reason or equations is None or not cell.built:
         return reason
     with private.in_layer_scope(cell):

@@ -23,7 +23,7 @@ HOW = "the cell's step is compiled for this CPU"
 
 @backends.uncompiled
 def objection(request: Request, scan: Scan) -> str | None:
-    if reason := objection_to_settings(request.layer, request.cell):
+    if reason := objection_to_settings(request.layer, request.cell, request.recurrence is not None):
         return reason
     if is_streaming(request, scan):
         return "for one time step, plain ops cost less than a kernel call"
@@ -34,15 +34,15 @@ def objection(request: Request, scan: Scan) -> str | None:
     return bindings.objection(primals, scan.training) or objection_to_step(request)
 
 
-def objection_to_settings(layer: Any, cell: Any) -> str | None:
+def objection_to_settings(layer: Any, cell: Any, has_equations: bool) -> str | None:
     """Why no call of this cell in this layer is fused, as far as their settings tell."""
     wish = getattr(layer, "engine", "auto")
     if wish == "portable":
         return 'the layer was built with engine="portable"'
     if getattr(layer, "use_cudnn", False) is True:
         return "the layer was built with use_cudnn=True"
-    if change := why_no_equations(cell):
-        return f"{type(cell).__name__} {change}"
+    if not has_equations:
+        return f"{type(cell).__name__} {why_no_equations(cell)}"
     if keras.backend.backend() not in bindings.BACKENDS:
         return f"the fused engine doesn't run on the {keras.backend.backend()} backend"
     if cell.compute_dtype not in ("float32", "float64"):
@@ -72,8 +72,9 @@ def is_streaming(request: Request, scan: Scan) -> bool:
 
 @backends.uncompiled
 def run(request: Request, scan: Scan) -> Result:
+    step = request.recording.step
     signature = Signature(
-        request.recording.step,
+        step,
         target.host(),
         bindings.thread_count(),
         reverse=scan.reverse,
@@ -86,7 +87,10 @@ def run(request: Request, scan: Scan) -> Result:
     operands = request.operands(scan)
     function = _Function(signature, id(scan.probe))
     outputs, *states = bindings.apply(function, operands.primals, operands.fixed)
-    return outputs[:, -1] if scan.sequences else outputs, outputs, states
+    if not scan.sequences:
+        return outputs, outputs, states
+    is_first_state = step.outputs == step.new_states[:1] and scan.mask is None
+    return states[0] if is_first_state else outputs[:, -1], outputs, states  # a slice costs an op
 
 
 @dataclasses.dataclass(frozen=True)

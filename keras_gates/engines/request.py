@@ -7,7 +7,6 @@ from typing import Any
 from keras import ops
 
 from keras_gates.cells.recurrence import Recurrence
-from keras_gates.cells.standard import why_no_equations
 from keras_gates.compiler.cpu.signature import Operands
 from keras_gates.engines.scan import Scan
 from keras_gates.engines.trace.recording import Recording
@@ -31,9 +30,9 @@ class Request:
 
     @functools.cached_property
     def _traced(self) -> Recording | str:
-        if change := why_no_equations(self.cell):
-            return f"{type(self.cell).__name__} {change}"
-        return traced(self.recurrence)
+        return (
+            "the cell runs as it is written" if self.recurrence is None else traced(self.recurrence)
+        )
 
     @property
     def why_no_graph(self) -> str | None:

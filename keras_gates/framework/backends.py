@@ -78,6 +78,19 @@ def dtype_of(tensor: Any) -> str:
     return keras.backend.standardize_dtype(tensor.dtype)
 
 
+def read(weight: Any, dtype: str | None = None) -> Any:
+    """A weight's value as a tensor, which later changes to the weight leave alone."""
+    if not _on("tensorflow"):
+        return cast(keras.ops.copy(weight), dtype)
+    import tensorflow as tf
+
+    return cast(tf.convert_to_tensor(weight), dtype)  # several times quicker than Keras' `copy`
+
+
+def cast(tensor: Any, dtype: str | None) -> Any:
+    return tensor if dtype in (None, dtype_of(tensor)) else keras.ops.cast(tensor, dtype)
+
+
 def is_eager() -> bool:
     """Whether a loop runs its Python body at each step. JAX's always traces it."""
     if not _on("tensorflow"):

@@ -7,6 +7,9 @@ from collections.abc import Iterable, Sequence
 from keras_gates.compiler import graph
 from keras_gates.compiler.graph import Node, Shape
 
+# The regions that end in a spare vector, so that a vector may be read from any of their elements.
+WORKSPACE = ("shared", "chunk", "step", "old", "new")
+
 
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
@@ -62,7 +65,8 @@ class Place:
         own = [stride if n > 1 else 0 for n, stride in zip(self.shape, self.strides, strict=True)]
         own = [0] * (len(shape) - len(own)) + own
         strides = tuple(stride for n, stride in zip(shape, own, strict=True) if n > 1)
-        return Place(self.region, self.offset, squeezed(shape), strides or (1,))
+        is_padded = self.is_padded and squeezed(shape) == (self.size,)
+        return Place(self.region, self.offset, squeezed(shape), strides or (1,), is_padded)
 
 
 def squeezed(shape: Shape) -> Shape:

@@ -9,10 +9,8 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from keras_gates.compiler import graph
-from keras_gates.compiler.cpu.layout import Place, Region, squeezed
+from keras_gates.compiler.cpu.layout import WORKSPACE, Place, Region, squeezed
 from keras_gates.compiler.graph import REDUCTIONS, VIEWS, Band, Node, Shape
-
-_WORKSPACE = ("shared", "chunk", "step", "old", "new")  # whose rows a product may read past
 
 
 class Store(NamedTuple):
@@ -149,7 +147,7 @@ class _Lowering:
         if write.op == "product":
             reads = {arg: self._read(arg) for arg in write.node.args}
             for arg, (place, _) in reads.items():
-                if not (place.is_dense and place.region in _WORKSPACE):
+                if not (place.is_dense and place.region in WORKSPACE):
                     reads[arg] = self._copy(arg)
         else:
 

@@ -16,7 +16,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from keras_gates.compiler.cpu.layout import Place, Region, squeezed
 from keras_gates.compiler.cpu.loops import Product, Stage, lower
-from keras_gates.compiler.graph import Band, Node, in_order, leaf
+from keras_gates.compiler.graph import Band, Node, in_order, leaf, users
 from keras_gates.compiler.stages import frontier, stages_of
 from keras_gates.compiler.step import Step
 
@@ -96,6 +96,11 @@ class Forward(_Pass):
         self.hoisted = self._keep(stages.hoisted, "chunk")
         self.given |= dict(zip(program.step.states, program.old, strict=False))
         writes = list(zip(stages.carry, program.new, strict=True))
+        # A product adds onto a hoisted one where that lies, if nothing else reads it.
+        readers = users(stages.carry)
+        for node in (n for n in readers if n.op == "product" and n not in stages.hoisted):
+            if (addend := node.args[1]) in stages.hoisted and readers[addend] == [node]:
+                writes.insert(0, (node, self.given[addend]))
         recorded = list(program.residuals.items()) if keeps_residuals else []
         self.step = self._stage(writes + recorded, "step")
 

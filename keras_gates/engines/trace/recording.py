@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 import keras
 import numpy as np
-from keras import ops
 
 from keras_gates.cells.recurrence import Recurrence, listening
 from keras_gates.compiler import graph
@@ -42,7 +41,7 @@ class Recording:
     activations: list[Activation]
 
     def weights(self, recurrence: Recurrence) -> list[Tensor]:
-        captured = (ops.cast(ops.copy(value), self.step.dtype) for value in self.captured)
+        captured = (backends.read(value, self.step.dtype) for value in self.captured)
         return [*recurrence.weights, *captured]
 
 

@@ -9,7 +9,7 @@ from keras_gates.compiler.cpu.codegen.ir import Array, Code, Value, Variable
 from keras_gates.compiler.cpu.codegen.vector_math import evaluate, maximum
 from keras_gates.compiler.cpu.kernels.context import Rows
 from keras_gates.compiler.cpu.kernels.matmul import Matrix, multiply, panel_width
-from keras_gates.compiler.cpu.layout import Place, round_up
+from keras_gates.compiler.cpu.layout import WORKSPACE, Place, round_up
 from keras_gates.compiler.cpu.loops import Loop, Product, Stage
 from keras_gates.compiler.graph import in_order
 
@@ -52,6 +52,11 @@ def _regions(loops: Iterable[Loop]) -> list[str]:
     return sorted({place.region for place in places})
 
 
+def _can_read_past(place: Place) -> bool:
+    """Whether a whole vector may be read where the elements end. The rest of it is garbage."""
+    return place.strides[-1] <= 1 and (place.region in WORKSPACE or place.is_padded)
+
+
 def _emit_product(rows: Rows, product: Product) -> None:
     code, band = rows.context.code, product.band
     width, depth = panel_width(code.target, code.dtype), product.vector.size
@@ -68,6 +73,9 @@ def _emit_product(rows: Rows, product: Product) -> None:
 def _emit_loop(
     code: Code, loop: Loop, starts: Mapping[str, Array], upcoming: Array | None = None
 ) -> None:
+    size, targets = loop.shape[-1], [store.target for store in loop.stores]
+    if all(map(_can_read_past, _loads(loop))) and all(target.is_padded for target in targets):
+        size = round_up(size, code.lanes)  # the last vector needs no code of its own
     with contextlib.ExitStack() as nest:
         outer = [nest.enter_context(code.loop(length)) for length in loop.shape[:-1]]
 
@@ -82,8 +90,11 @@ def _emit_loop(
             for store in loop.stores
             if store.target.strides[-1] == 0
         }
-        for first, count in code.strips(loop.shape[-1]):
-            loaded = {p: line(p).strided(first, p.strides[-1], count) for p in _loads(loop)}
+        for first, count in code.strips(size):
+            loaded = {}
+            for place in _loads(loop):
+                read = code.lanes if _can_read_past(place) else count
+                loaded[place] = line(place).strided(first, place.strides[-1], read)
             for place in loaded:
                 if upcoming and place.region == "record":
                     line(place, upcoming).prefetch(first)
@@ -99,7 +110,9 @@ def _emit_loop(
                     value = _REDUCTIONS[store.reduction][0](
                         target.strided(first, stride, count), value
                     )
-                target.set_strided(first, stride, count, value)
+                target.set_strided(
+                    first, stride, code.lanes if store.target.is_padded else count, value
+                )
         for store, vector in partial.items():
             combine, target = _REDUCTIONS[store.reduction][0], line(store.target)
             value = vector.value.fold(combine)
