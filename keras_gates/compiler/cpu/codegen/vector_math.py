@@ -23,11 +23,12 @@ _LOG_TERMS = {"float32": 5, "float64": 11}
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """Coefficients from the constant term up."""
-    total = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = total * x + coefficient
-    return total
+    """Coefficients from the constant term up. Estrin's scheme waits for fewer results in turn."""
+    terms = list(map(x.like, coefficients))
+    while len(terms) > 1:
+        pairs = zip(terms[::2], terms[1::2], strict=False)
+        terms, x = [low + high * x for low, high in pairs] + terms[len(terms) & -2 :], x * x
+    return terms[0]
 
 
 def _bits(x: Value) -> Value:
