@@ -18,7 +18,7 @@ from keras_gates.compiler.locks import fork_safe_lock
 Shape = tuple[int, ...]
 # A "seed" is the gradient of a new state, and a "total" one that is summed over examples and steps.
 # A target replaces what it has stored by a "load".
-Source = Literal["input", "state", "dropout", "weight", "constant", "seed", "total", "load"]
+LeafKind = Literal["input", "state", "dropout", "weight", "constant", "seed", "total", "load"]
 
 VIEWS = frozenset({"slice", "reshape", "transpose"})
 REDUCTIONS = frozenset({"sum", "max"})
@@ -104,7 +104,7 @@ def _node(op: str, args: Sequence[Node], shape: Shape, label: Hashable = None, *
         return _nodes.setdefault((op, node.args, node.shape, label), node)
 
 
-def leaf(source: Source, index: Hashable, shape: Shape = ()) -> Node:
+def leaf(source: LeafKind, index: Hashable, shape: Shape = ()) -> Node:
     return _node("leaf", (), shape, (source, index), source)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from keras_gates.compiler.graph import REDUCTIONS, Band, Node, in_order, leaf
 from keras_gates.compiler.step import Step
 
-Array = Any  # of the library in use
+Values = Any  # of the library in use
 
 _COMPARISONS = ("less", "less_equal", "equal")
 
@@ -46,11 +46,11 @@ class Interpreter:
     def __init__(
         self,
         step: Step,
-        weights: Sequence[Array],
-        dropout: Sequence[Array],
-        constants: Array,
+        weights: Sequence[Values],
+        dropout: Sequence[Values],
+        constants: Values,
         library: Any = NUMPY,
-        on_product: Callable[[Band, Array, Array], Array] = lambda band, vector, value: value,
+        on_product: Callable[[Band, Values, Values], Values] = lambda band, vector, value: value,
     ) -> None:
         self.dtype, self.weights, self.xp, self.on_product = (
             step.dtype,
@@ -61,12 +61,12 @@ class Interpreter:
         self.constants = constants
         self.dropout = {leaf("dropout", n, (w,)): dropout[n] for n, w in enumerate(step.dropout)}
 
-    def __call__(self, roots: Sequence[Node], given: Mapping[Node, Array]) -> list[Array]:
+    def __call__(self, roots: Sequence[Node], given: Mapping[Node, Values]) -> list[Values]:
         """The value of each root for every example, from those of the leaves or of any nodes."""
         values = self.dropout | dict(given)
         batch = self.xp.shape(next(iter(given.values())))[0]
 
-        def for_each_example(node: Node) -> Array:
+        def for_each_example(node: Node) -> Values:
             if not node.is_shared:
                 return values[node]
             return self.xp.broadcast_to(values[node], (batch, *node.shape))
@@ -81,7 +81,7 @@ class Interpreter:
             values[node] = self._evaluate(node, args)
         return list(map(for_each_example, roots))
 
-    def _evaluate(self, node: Node, args: list[Array]) -> Array:
+    def _evaluate(self, node: Node, args: list[Values]) -> Values:
         xp, op, label = self.xp, node.op, node.label
         if op == "leaf":
             source, index = label
@@ -106,7 +106,7 @@ class Interpreter:
             return getattr(xp, op)(args[0], tuple(axis + 1 for axis in label), keepdims=True)
         return self._elementwise(node, args)
 
-    def _elementwise(self, node: Node, args: list[Array]) -> Array:
+    def _elementwise(self, node: Node, args: list[Values]) -> Values:
         xp = self.xp
         for n, arg in enumerate(node.args):
             if missing := len(node.shape) - len(arg.shape):

@@ -26,17 +26,19 @@ class Outer(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Stages:
-    """Attributes:
-    carry: the new states, and after them any output that isn't one.
-    shown: the places in `carry` of the outputs.
-    hoisted: the products that read no state.
-    residuals: what each step records for the backward pass.
-    restored: old state -> how it follows from the residuals of the step before, as Elman's does.
-    d_carry: the gradient of each old state, from the leaves ("seed", n) for the new ones.
-    d_input: the gradient of the step's input.
-    outers: the gradients of the products' weights.
-    d_shared: the gradients of the shared values, of which the leaves ("total", n) are the sums.
-    d_weights: weight -> its gradient by way of those.
+    """The roots of each stage, all in one graph.
+
+    Attributes:
+        carry: the new states, and after them any output that isn't one.
+        shown: the places in `carry` of the outputs.
+        hoisted: the products that read no state.
+        residuals: what each step records for the backward pass.
+        restored: old state -> how it follows from the previous step's residuals, as Elman's does.
+        d_carry: the gradient of each old state, from the leaves ("seed", n) for the new ones.
+        d_input: the gradient of the step's input.
+        outers: the gradients of the products' weights.
+        d_shared: the shared values' gradients. The leaves ("total", n) are their sums.
+        d_weights: weight -> its gradient by way of those.
     """
 
     carry: tuple[Node, ...]

@@ -9,7 +9,7 @@ from keras_gates.cells.standard import equations_of
 from keras_gates.engines import cudnn, fused, parallel, portable, xla
 from keras_gates.engines.readout import with_readout
 from keras_gates.engines.request import Request
-from keras_gates.engines.scan import Result, Scan
+from keras_gates.engines.scan import Scan, ScanOutputs
 from keras_gates.errors import InputError
 from keras_gates.framework import backends, private
 
@@ -22,7 +22,7 @@ class Engine(Protocol):
     def objection(self, request: Request, scan: Scan) -> str | None:
         """Why this engine can't have the call."""
 
-    def run(self, request: Request, scan: Scan) -> Result: ...
+    def run(self, request: Request, scan: Scan) -> ScanOutputs: ...
 
 
 # The first with no objection runs. To users, all but the first are "portable".
@@ -43,7 +43,7 @@ def checked_engine(engine: str) -> str:
     return engine
 
 
-def run_best(layer: Any, cell: Any, scan: Scan) -> tuple[Result, Choice]:
+def run_best(layer: Any, cell: Any, scan: Scan) -> tuple[ScanOutputs, Choice]:
     equations = equations_of(cell)
     if equations is None:
         return _run(Request(layer, cell, None), scan)
@@ -54,7 +54,7 @@ def run_best(layer: Any, cell: Any, scan: Scan) -> tuple[Result, Choice]:
         return _run(Request(layer, cell, recurrence), dataclasses.replace(scan, x=x, states=states))
 
 
-def _run(request: Request, scan: Scan) -> tuple[Result, Choice]:
+def _run(request: Request, scan: Scan) -> tuple[ScanOutputs, Choice]:
     engine, *others = ENGINES
     choice = Choice("fused", engine.HOW)
     if reason := engine.objection(request, scan):

@@ -9,7 +9,7 @@ from keras_gates.cells.equations import Equations
 from keras_gates.engines import portable
 from keras_gates.engines.masks import in_running_order, without_padding
 from keras_gates.engines.request import Request
-from keras_gates.engines.scan import Result, Scan
+from keras_gates.engines.scan import Scan, ScanOutputs
 from keras_gates.framework import private
 from keras_gates.framework.patching import overridden
 from keras_gates.framework.private import Tensor
@@ -32,12 +32,12 @@ def objection(request: Request, scan: Scan) -> str | None:
     return None
 
 
-def run(request: Request, scan: Scan) -> Result:
+def run(request: Request, scan: Scan) -> ScanOutputs:
     """Call the stock loop. Masks that cuDNN would assert on go to ours instead."""
     layer = request.layer
     stock = keras.layers.LSTM if isinstance(layer, keras.layers.LSTM) else keras.layers.GRU
 
-    def on_cudnn() -> Result:
+    def on_cudnn() -> ScanOutputs:
         if scan.mask is not None:
             x = without_padding(scan)
             return stock.inner_loop(layer, x, scan.states, scan.mask, scan.training)
@@ -45,7 +45,7 @@ def run(request: Request, scan: Scan) -> Result:
             x = in_running_order(scan, scan.x)
             return stock.inner_loop(layer, x, scan.states, None, scan.training)
 
-    def flat(loop: Callable[[], Result]) -> list[Tensor]:
+    def flat(loop: Callable[[], ScanOutputs]) -> list[Tensor]:
         last, outputs, states = loop()
         return [last, outputs if scan.sequences else last, *tree.flatten(states)]
 

@@ -17,7 +17,7 @@ from keras_gates.engines import own_loops
 from keras_gates.engines.choice import Choice, run_best
 from keras_gates.engines.guards import check_time_distributed, with_batch_checked
 from keras_gates.engines.probes import OBSERVER
-from keras_gates.engines.scan import Result, Scan
+from keras_gates.engines.scan import Scan, ScanOutputs
 from keras_gates.framework import private
 from keras_gates.framework.patching import method_author
 from keras_gates.framework.private import Tensor
@@ -25,7 +25,7 @@ from keras_gates.framework.private import Tensor
 
 def inner_loop(
     layer: Any, sequences: Tensor, initial_state: Any, mask: Any, training: bool = False
-) -> Result:
+) -> ScanOutputs:
     """Run the layer's cell, or each of its stacked cells in turn, and note the engine."""
     check_time_distributed(layer)
     mask = tree.flatten(mask)[0]
@@ -114,7 +114,7 @@ def _cuts(scan: Scan, chunk: int) -> Tensor:
     return ops.logical_and(ops.equal(to_go % chunk, 0), to_go < done[:, -1:])
 
 
-def _run_layer(layer: Any, scan: Scan) -> Result:
+def _run_layer(layer: Any, scan: Scan) -> ScanOutputs:
     if _is_plain_stack(layer.cell):
         result, engine = _run_stack(layer, scan)
     else:
@@ -123,7 +123,7 @@ def _run_layer(layer: Any, scan: Scan) -> Result:
     return result
 
 
-def _run_stack(layer: Any, scan: Scan) -> tuple[Result, Choice]:
+def _run_stack(layer: Any, scan: Scan) -> tuple[ScanOutputs, Choice]:
     cells, states, engines = layer.cell.cells, [], []
     for index, (cell, state) in enumerate(zip(cells, scan.states, strict=True)):
         own = dataclasses.replace(
@@ -139,7 +139,7 @@ def _run_stack(layer: Any, scan: Scan) -> tuple[Result, Choice]:
     return (last, outputs, states), next((e for e in engines if e.name != "fused"), engines[0])
 
 
-def _run(layer: Any, cell: Any, scan: Scan) -> tuple[Result, Choice]:
+def _run(layer: Any, cell: Any, scan: Scan) -> tuple[ScanOutputs, Choice]:
     if observer := OBSERVER.get():
         scan = dataclasses.replace(scan, probe=observer(layer, cell, scan))
     return run_best(layer, cell, with_batch_checked(layer, scan))

@@ -14,7 +14,7 @@ from keras_gates.engines.interpreted import Interpreted
 from keras_gates.engines.masks import without_padding
 from keras_gates.engines.probes import note_bypassed
 from keras_gates.engines.request import Request
-from keras_gates.engines.scan import Result, Scan
+from keras_gates.engines.scan import Scan, ScanOutputs
 from keras_gates.framework import backends
 from keras_gates.framework.private import Tensor
 
@@ -71,7 +71,7 @@ def is_streaming(request: Request, scan: Scan) -> bool:
 
 
 @backends.uncompiled
-def run(request: Request, scan: Scan) -> Result:
+def run(request: Request, scan: Scan) -> ScanOutputs:
     step = request.recording.step
     signature = Signature(
         step,

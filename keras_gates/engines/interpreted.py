@@ -11,7 +11,7 @@ from keras_gates.compiler.reference import Interpreter
 from keras_gates.compiler.stages import frontier
 from keras_gates.compiler.step import Step
 from keras_gates.engines import portable
-from keras_gates.engines.scan import Result, Scan
+from keras_gates.engines.scan import Scan, ScanOutputs
 from keras_gates.framework.private import Tensor
 
 
@@ -46,7 +46,7 @@ class Interpreted:
         pairs = zip(self._hoisted, found, strict=True)
         return joined([ops.reshape(value, (*steps, node.size)) for node, value in pairs])
 
-    def loop(self, hoisted: Tensor, scan: Scan, gates: int = 1) -> Result:
+    def loop(self, hoisted: Tensor, scan: Scan, gates: int = 1) -> ScanOutputs:
         """The rest, step by step. The recurrent kernel has a block for each of `gates`."""
         step, parts = self.step, len(scan.states)
 

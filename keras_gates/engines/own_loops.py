@@ -16,12 +16,12 @@ import keras
 
 from keras_gates.engines.choice import Choice
 from keras_gates.engines.probes import OBSERVER
-from keras_gates.engines.scan import Result
+from keras_gates.engines.scan import ScanOutputs
 from keras_gates.errors import InputError
 from keras_gates.framework import private
 from keras_gates.framework.patching import author
 
-Loop = Callable[..., Result]
+InnerLoop = Callable[..., ScanOutputs]
 
 KNOWN_AUTHORS = ("keras", "keras_gates")
 UNREACHED = Choice("portable", "the layer has a loop of its own, which never calls Keras'")
@@ -30,7 +30,7 @@ UNREACHED = Choice("portable", "the layer has a loop of its own, which never cal
 @dataclasses.dataclass
 class _Visit:
     layer: keras.layers.RNN
-    loop: Loop  # what to run in place of Keras'
+    loop: InnerLoop  # what to run in place of Keras'
     reached: bool = False
 
 
@@ -44,7 +44,7 @@ def is_stock(layer: keras.layers.RNN, start: type | None = None) -> bool:
     return all(author(m["inner_loop"]) in KNOWN_AUTHORS for m in members if "inner_loop" in m)
 
 
-def run_as_written(layer: keras.layers.RNN, code: Callable[[], Any], loop: Loop) -> Any:
+def run_as_written(layer: keras.layers.RNN, code: Callable[[], Any], loop: InnerLoop) -> Any:
     """Run `code`, with `loop` in place of Keras' loop for this layer."""
     if (outer := _visit.get()) and outer.layer is layer:
         return code()
@@ -61,7 +61,7 @@ def run_as_written(layer: keras.layers.RNN, code: Callable[[], Any], loop: Loop)
     return result
 
 
-def arriving(layer: keras.layers.RNN, run: Callable[[], Result]) -> Result:
+def arriving(layer: keras.layers.RNN, run: Callable[[], ScanOutputs]) -> ScanOutputs:
     """Run our loop, which calls Keras' real one for cuDNN."""
     visit = _visit.get()
     if visit is None or visit.layer is not layer:
@@ -73,11 +73,11 @@ def arriving(layer: keras.layers.RNN, run: Callable[[], Result]) -> Result:
         _visit.reset(token)
 
 
-def _diverted(kind: type[keras.layers.RNN]) -> Loop:
+def _diverted(kind: type[keras.layers.RNN]) -> InnerLoop:
     stock = kind.inner_loop
 
     @functools.wraps(stock)
-    def inner_loop(layer: keras.layers.RNN, *args: Any, **kwargs: Any) -> Result:
+    def inner_loop(layer: keras.layers.RNN, *args: Any, **kwargs: Any) -> ScanOutputs:
         visit = _visit.get()
         if visit and visit.layer is layer and _ends_in_stock_code(layer, kind):
             return visit.loop(layer, *args, **kwargs)

@@ -12,7 +12,7 @@ from keras_gates.compiler import analysis
 from keras_gates.engines import masks
 from keras_gates.engines.interpreted import Interpreted
 from keras_gates.engines.request import Request
-from keras_gates.engines.scan import Result, Scan
+from keras_gates.engines.scan import Scan, ScanOutputs
 from keras_gates.framework import private
 from keras_gates.framework.private import Tensor
 
@@ -32,7 +32,7 @@ def objection(request: Request, scan: Scan) -> str | None:
     return None
 
 
-def run(request: Request, scan: Scan) -> Result:
+def run(request: Request, scan: Scan) -> ScanOutputs:
     step, operands = request.recording.step, request.operands(scan)
     if step.dtype != "float64":  # half precision would lose a long memory
         step = dataclasses.replace(step, dtype="float32")

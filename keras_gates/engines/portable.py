@@ -13,7 +13,7 @@ from keras_gates.cells.recurrence import joined, listening
 from keras_gates.engines.masks import as_shown, without_padding
 from keras_gates.engines.probes import by_gate, tap_product, tap_state
 from keras_gates.engines.request import Request
-from keras_gates.engines.scan import Result, Scan
+from keras_gates.engines.scan import Scan, ScanOutputs
 from keras_gates.framework import private
 from keras_gates.framework.private import Tensor
 
@@ -26,7 +26,7 @@ def objection(request: Request, scan: Scan) -> None:
     """The loop takes any call."""
 
 
-def run(request: Request, scan: Scan) -> Result:
+def run(request: Request, scan: Scan) -> ScanOutputs:
     cell, recurrence = request.cell, request.recurrence
     # Unrolled, a stock cell gives the very ops of stock Keras, which tools that read a graph know.
     is_as_stock = request.layer.unroll and scan.probe is None and not isinstance(cell, Equations)
@@ -36,7 +36,7 @@ def run(request: Request, scan: Scan) -> Result:
     return loop(recurrence.step, x, scan, joined, len(recurrence.gates))
 
 
-def run_cell(cell: Any, scan: Scan) -> Result:
+def run_cell(cell: Any, scan: Scan) -> ScanOutputs:
     """Run any Keras cell, through its own `call`."""
     options = {"training": scan.training} if private.takes_training(cell) else {}
 
@@ -50,7 +50,7 @@ def run_cell(cell: Any, scan: Scan) -> Result:
 
 def loop(
     step: Body, x: Tensor, scan: Scan, show: Callable[[Any], Any] = lambda y: y, gates: int = 1
-) -> Result:
+) -> ScanOutputs:
     """Loop `step` over `x`, and `show` each output. Each gate may have a recurrent product."""
     if scan.cuts is not None:
         cuts = ops.cast(scan.cuts[..., None], x.dtype)

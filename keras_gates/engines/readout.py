@@ -7,7 +7,7 @@ from collections.abc import Callable
 from keras_gates.cells.recurrence import Recurrence
 from keras_gates.cells.single_steps import is_known_stepwise
 from keras_gates.engines import masks
-from keras_gates.engines.scan import Result, Scan
+from keras_gates.engines.scan import Scan, ScanOutputs
 from keras_gates.errors import InputError
 from keras_gates.framework.private import Tensor
 
@@ -15,8 +15,8 @@ Readout = Callable[..., Tensor]
 
 
 def with_readout(
-    run: Callable[[Scan], Result], recurrence: Recurrence | None, scan: Scan
-) -> Result:
+    run: Callable[[Scan], ScanOutputs], recurrence: Recurrence | None, scan: Scan
+) -> ScanOutputs:
     """Run an engine, and then the readout if there is one."""
     if recurrence is None or (readout := recurrence.member("readout")) is None:
         return run(scan)

@@ -6,7 +6,7 @@ from typing import Any
 from keras_gates.framework.private import Tensor
 
 # As Keras' `inner_loop` returns it: the last output, all outputs, the final states.
-Result = tuple[Tensor, Tensor, Any]
+ScanOutputs = tuple[Tensor, Tensor, Any]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,13 +13,13 @@ from keras_gates.engines import bindings
 from keras_gates.engines.interpreted import Interpreted
 from keras_gates.engines.masks import without_padding
 from keras_gates.engines.request import Request
-from keras_gates.engines.scan import Result, Scan
+from keras_gates.engines.scan import Scan, ScanOutputs
 from keras_gates.framework import backends, private
 from keras_gates.framework.private import Tensor
 
 HOW = "compiled by XLA"
 
-Function = Callable[..., list[Tensor]]
+FlatFunction = Callable[..., list[Tensor]]
 
 
 def objection(request: Request, scan: Scan) -> str | None:
@@ -32,7 +32,7 @@ def objection(request: Request, scan: Scan) -> str | None:
     )
 
 
-def run(request: Request, scan: Scan) -> Result:
+def run(request: Request, scan: Scan) -> ScanOutputs:
     """The input's products stay outside. All else that needs a gradient goes in as an argument."""
     step, operands = request.recording.step, request.operands(scan)
     hoisted = Interpreted(step, operands).hoisted(without_padding(scan))
@@ -48,7 +48,7 @@ def run(request: Request, scan: Scan) -> Result:
     return outputs[:, -1] if scan.sequences else outputs, outputs, states
 
 
-def _with_gradient(function: Function, compiled_orders: int) -> Function:
+def _with_gradient(function: FlatFunction, compiled_orders: int) -> FlatFunction:
     """XLA can't differentiate a loop twice, so later orders are plain TensorFlow."""
     import tensorflow as tf
 
@@ -57,7 +57,7 @@ def _with_gradient(function: Function, compiled_orders: int) -> Function:
     compiled = tf.function(function, jit_compile=True, autograph=False)
 
     @tf.custom_gradient
-    def call(*inputs: Tensor) -> tuple[list[Tensor], Function]:
+    def call(*inputs: Tensor) -> tuple[list[Tensor], FlatFunction]:
         def pull_back(*tensors: Tensor) -> list[Tensor]:
             primals, seeds = tensors[: len(inputs)], tensors[len(inputs) :]
             with tf.GradientTape() as tape:

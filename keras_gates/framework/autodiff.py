@@ -10,10 +10,10 @@ from keras_gates.framework.private import Tensor
 
 # Takes a tensor whose gradient is wanted, and returns the one to use in its place.
 Follow = Callable[[Tensor], Tensor]
-Pass = Callable[[Follow], Tensor]
+Differentiable = Callable[[Follow], Tensor]
 
 
-def backpropagate(run: Pass, seed: Tensor) -> tuple[Tensor, Callable[[Tensor], Any]]:
+def backpropagate(run: Differentiable, seed: Tensor) -> tuple[Tensor, Callable[[Tensor], Any]]:
     """Call `run`, and send `seed` back from each entry of its result.
 
     Returns that result, and a function from what `Follow` returned to its gradient. That is None
@@ -30,7 +30,7 @@ def _seeds(result: Tensor, seed: Tensor) -> Tensor:
     return ops.ones_like(result) * ops.cast(seed, result.dtype)
 
 
-def _by_tape(run: Pass, seed: Tensor) -> tuple[Tensor, list[Tensor], Any]:
+def _by_tape(run: Differentiable, seed: Tensor) -> tuple[Tensor, list[Tensor], Any]:
     import tensorflow as tf
 
     followed: list[Tensor] = []
@@ -45,7 +45,7 @@ def _by_tape(run: Pass, seed: Tensor) -> tuple[Tensor, list[Tensor], Any]:
     return result, followed, tape.gradient(result, followed, _seeds(result, seed))
 
 
-def _by_autograd(run: Pass, seed: Tensor) -> tuple[Tensor, list[Tensor], Any]:
+def _by_autograd(run: Differentiable, seed: Tensor) -> tuple[Tensor, list[Tensor], Any]:
     import torch
 
     followed: list[Tensor] = []
@@ -62,7 +62,7 @@ def _by_autograd(run: Pass, seed: Tensor) -> tuple[Tensor, list[Tensor], Any]:
     return result.detach(), followed, gradients
 
 
-def _by_vjp(run: Pass, seed: Tensor) -> tuple[Tensor, list[Tensor], Any]:
+def _by_vjp(run: Differentiable, seed: Tensor) -> tuple[Tensor, list[Tensor], Any]:
     """JAX differentiates by arguments only, so zeros are passed in and added to each tensor."""
     import jax
 

@@ -57,6 +57,25 @@ def test_the_parallel_scan_keeps_a_long_memory():
     assert "parallel" in layer.last_engine.reason
 
 
+def test_any_affine_step_gets_the_parallel_scan():
+    class Gated(kg.Cell):
+        gates, states, recurrent = ("f", "v"), ("total", "count"), False
+
+        def step(self, x, state, w):
+            f, v = ops.split(w.project(x), 2, axis=-1)
+            total, count = (
+                ops.sigmoid(f) * part + new for part, new in zip(state, (v, 1.0), strict=True)
+            )
+            return total / count - state.total, (total, count)
+
+    options = {"return_sequences": True, "go_backwards": True}
+    ours = kg.RNN(Gated(4), **options)
+    stock = keras.layers.RNN(ours.cell, **options)
+    stock.supports_masking, mask = True, normal(3, 7) > -0.5
+    assert_close(*(outputs_and_gradients(layer, X, mask=mask) for layer in (ours, stock)))
+    assert "parallel scan" in ours.last_engine.reason
+
+
 def test_an_update_that_is_overridden_or_watched_keeps_the_loop():
     class Squashed(kg.MinGRUCell):
         def update(self, x, r, state, w):

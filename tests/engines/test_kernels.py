@@ -12,7 +12,7 @@ import keras_gates as kg
 from keras_gates.cells.recurrence import Recurrence
 from keras_gates.compiler.cpu.codegen import jit, target
 from keras_gates.compiler.cpu.kernels import backward, forward, matmul, moves
-from keras_gates.compiler.cpu.program import Backward, Forward, Program
+from keras_gates.compiler.cpu.program import LoweredBackward, LoweredForward, Program
 from keras_gates.compiler.cpu.runtime import queue
 from keras_gates.engines.trace.steps import traced
 
@@ -96,8 +96,8 @@ def test_kernels_compile_for_aarch64(cell):
     one.build((1, 3))
     arm = target.Target("aarch64-unknown-linux-gnu", "generic", "+neon")
     program = Program(traced(Recurrence.of(one, type(one))).step, arm.lanes("float32"))
-    kernels = {"fpcr": [forward.emit_forward(Forward(program, True), arm)]}
-    kernels["fpcr"].append(backward.emit_backward(Backward(program), arm))
+    kernels = {"fpcr": [forward.emit_forward(LoweredForward(program, True), arm)]}
+    kernels["fpcr"].append(backward.emit_backward(LoweredBackward(program), arm))
     kernels["fmla"] = [matmul.emit_matmul(arm, "float32")]
     kernels["str"] = [moves.emit_pack(arm, "float32"), moves.emit_copy(arm, "float32")]
     kernels["keras_gates_yield"] = [queue.emit_lead(arm), queue.emit_serve(arm)]

@@ -6,7 +6,7 @@ from keras_gates.compiler.cpu.codegen.jit import Kernel
 from keras_gates.compiler.cpu.codegen.target import Target
 from keras_gates.compiler.cpu.kernels.backward import emit_backward
 from keras_gates.compiler.cpu.kernels.forward import emit_forward
-from keras_gates.compiler.cpu.program import Backward, Forward, Program
+from keras_gates.compiler.cpu.program import LoweredBackward, LoweredForward, Program
 from keras_gates.compiler.step import Step
 
 _STEPS = 256
@@ -18,12 +18,12 @@ def program(step: Step, target: Target) -> Program:
 
 
 @functools.lru_cache(_STEPS)
-def forward(step: Step, target: Target, keeps_residuals: bool) -> tuple[Forward, Kernel]:
-    lowered = Forward(program(step, target), keeps_residuals)
+def forward(step: Step, target: Target, keeps_residuals: bool) -> tuple[LoweredForward, Kernel]:
+    lowered = LoweredForward(program(step, target), keeps_residuals)
     return lowered, Kernel(emit_forward(lowered, target))
 
 
 @functools.lru_cache(_STEPS)
-def backward(step: Step, target: Target) -> tuple[Backward, Kernel]:
-    lowered = Backward(program(step, target))
+def backward(step: Step, target: Target) -> tuple[LoweredBackward, Kernel]:
+    lowered = LoweredBackward(program(step, target))
     return lowered, Kernel(emit_backward(lowered, target))

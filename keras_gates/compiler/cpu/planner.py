@@ -12,8 +12,8 @@ from keras_gates.compiler.cpu.codegen import jit
 from keras_gates.compiler.cpu.kernels.matmul import emit_matmul
 from keras_gates.compiler.cpu.kernels.schedule import emit_schedule
 from keras_gates.compiler.cpu.loops import Product
-from keras_gates.compiler.cpu.program import Backward, Forward
-from keras_gates.compiler.cpu.residuals import residuals_of
+from keras_gates.compiler.cpu.program import LoweredBackward, LoweredForward
+from keras_gates.compiler.cpu.residuals import residual_layout
 from keras_gates.compiler.cpu.runtime.commands import Argument, BufferView, CommandBuffer, Commands
 from keras_gates.compiler.cpu.runtime.routine import INTEGERS
 from keras_gates.compiler.cpu.signature import Signature
@@ -49,7 +49,7 @@ class Planner:
         self.signature, self.step, self.target = signature, signature.step, signature.target
         self.program = program = cache.program(self.step, self.target)
         self.batch, self.length, _ = shapes[0]
-        self.residuals = residuals_of(program, self.batch, self.length, INTEGERS)
+        self.residuals = residual_layout(program, self.batch, self.length, INTEGERS)
 
         useful = round((self.batch * self.length * program.cost / _THREAD_COST) ** 0.5)
         self.threads = max(1, min(signature.threads, useful, self.batch))
@@ -193,7 +193,9 @@ class Planner:
             first += rows
         return shards
 
-    def _panels(self, lowered: Forward | Backward, with_d_input: bool = True) -> Arguments:
+    def _panels(
+        self, lowered: LoweredForward | LoweredBackward, with_d_input: bool = True
+    ) -> Arguments:
         """The weights of each product that will run, packed for `matmul`."""
         in_step = {op.band for op in lowered.step if isinstance(op, Product)}
         return {
@@ -203,7 +205,7 @@ class Planner:
             for n, band in enumerate(lowered.bands)
         }
 
-    def _workspace(self, lowered: Forward | Backward) -> tuple[Arguments, BufferView]:
+    def _workspace(self, lowered: LoweredForward | LoweredBackward) -> tuple[Arguments, BufferView]:
         """One thread's regions, and among them the carry."""
         scratch, regions, rows = self.commands.scratch, lowered.regions, self.shards[0].rows
         fitting = _CHUNK_BYTES // (regions["chunk"].stride * self.commands.itemsize)

@@ -62,7 +62,7 @@ class Program:
         )
 
 
-class _Pass:
+class _Lowered:
     """The regions of one pass, and the stages that fill them."""
 
     def __init__(self, program: Program) -> None:
@@ -88,7 +88,9 @@ class _Pass:
         return self._keep([node for node in shared if node.op != "literal"], "shared")
 
 
-class Forward(_Pass):
+class LoweredForward(_Lowered):
+    """The forward pass's stages: `once` a call, `hoisted` for each chunk, and the `step`."""
+
     def __init__(self, program: Program, keeps_residuals: bool) -> None:
         super().__init__(program)
         stages = program.stages
@@ -105,13 +107,15 @@ class Forward(_Pass):
         self.step = self._stage(writes + recorded, "step")
 
 
-class Backward(_Pass):
-    """Attributes:
-    restore: works out the old states that weren't recorded, from the previous step's record.
-    step: pulls the carry's gradient back, and leaves in the chunk what the next two read.
-    operands: gathers the vectors of the outer products that read only the input.
-    d_input: writes the input's gradient.
-    d_weights: from the totals to the gradients of the weights that aren't in products.
+class LoweredBackward(_Lowered):
+    """The backward pass's stages, in the order in which they run.
+
+    Attributes:
+        restore: works out the old states that weren't recorded, from the previous step's record.
+        step: pulls the carry's gradient back, and leaves in the chunk what the next two read.
+        d_input: writes the input's gradient.
+        operands: gathers the vectors of the outer products that read only the input.
+        d_weights: from the totals to the gradients of the weights that aren't in products.
     """
 
     def __init__(self, program: Program) -> None:

@@ -14,7 +14,7 @@ _SHORTEST_SEGMENT = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Residuals:
+class ResidualLayout:
     """`shape` is (steps or segments, batch, width)."""
 
     is_segmented: Size
@@ -22,7 +22,9 @@ class Residuals:
     shape: Sizes
 
 
-def residuals_of(program: Program, batch: Size, length: Size, sizes: Arithmetic) -> Residuals:
+def residual_layout(
+    program: Program, batch: Size, length: Size, sizes: Arithmetic
+) -> ResidualLayout:
     """A matrix state is never kept for each step: it would outweigh the rest many times over."""
     itemsize = np.dtype(program.step.dtype).itemsize
     step_bytes = sizes.maximum(batch * program.record.width * itemsize, 1)
@@ -33,4 +35,4 @@ def residuals_of(program: Program, batch: Size, length: Size, sizes: Arithmetic)
     steps = sizes.maximum(sizes.maximum(sizes.isqrt(length), fewest), 1)
     rows = sizes.where(is_segmented, (length + steps - 1) // steps, length)
     width = sizes.where(is_segmented, program.carry.width, program.record.width)
-    return Residuals(is_segmented, steps, (rows, batch, width))
+    return ResidualLayout(is_segmented, steps, (rows, batch, width))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from keras_gates.compiler.cpu import cache
 from keras_gates.compiler.cpu.planner import Planner
-from keras_gates.compiler.cpu.residuals import residuals_of
+from keras_gates.compiler.cpu.residuals import residual_layout
 from keras_gates.compiler.cpu.runtime.commands import CommandBuffer
 from keras_gates.compiler.cpu.runtime.routine import Arithmetic, Sizes
 from keras_gates.compiler.cpu.signature import Signature
@@ -41,7 +41,7 @@ class ForwardRoutine:
         residuals: Sizes = (0, 0, 0)
         if self.keeps_residuals:
             program = cache.program(signature.step, signature.target)
-            residuals = residuals_of(program, batch, length, arithmetic).shape
+            residuals = residual_layout(program, batch, length, arithmetic).shape
         return [*signature.output_shapes(batch, length), residuals]
 
 

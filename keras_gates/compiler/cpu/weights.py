@@ -7,7 +7,7 @@ from keras_gates.compiler.cpu.codegen import jit
 from keras_gates.compiler.cpu.kernels.matmul import panel_width
 from keras_gates.compiler.cpu.kernels.moves import emit_pack
 from keras_gates.compiler.cpu.layout import round_up
-from keras_gates.compiler.cpu.program import Backward
+from keras_gates.compiler.cpu.program import LoweredBackward
 from keras_gates.compiler.cpu.runtime.commands import Argument, BufferView, CommandBuffer, Commands
 from keras_gates.compiler.graph import Band
 
@@ -37,7 +37,7 @@ def packed(
 class Totals:
     """Each thread's sums of the weights' gradients, one thread's rows under the other's."""
 
-    def __init__(self, commands: CommandBuffer, backward: Backward, is_wanted: bool) -> None:
+    def __init__(self, commands: CommandBuffer, backward: LoweredBackward, is_wanted: bool) -> None:
         self.commands, self.backward, self.is_wanted = commands, backward, is_wanted
         self.bands = [outer.band for outer in backward.program.stages.outers]
         shapes = {name: (1, backward.regions[name].stride) for name in ("totals", "d_weights")} | {

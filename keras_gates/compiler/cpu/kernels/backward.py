@@ -9,17 +9,17 @@ import operator
 from keras_gates.compiler.cpu.codegen.ir import I8, Code, Value
 from keras_gates.compiler.cpu.codegen.target import Target
 from keras_gates.compiler.cpu.codegen.vector_math import norm
-from keras_gates.compiler.cpu.kernels.context import Context, Row, Rows
+from keras_gates.compiler.cpu.kernels.context import KernelContext, Row, Rows
 from keras_gates.compiler.cpu.kernels.matmul import Matrix, multiply
 from keras_gates.compiler.cpu.kernels.stage import emit_once, emit_stage
 from keras_gates.compiler.cpu.layout import round_up
-from keras_gates.compiler.cpu.program import Backward
+from keras_gates.compiler.cpu.program import LoweredBackward
 from keras_gates.compiler.graph import Node
 
 
-def emit_backward(backward: Backward, target: Target) -> Code:
+def emit_backward(backward: LoweredBackward, target: Target) -> Code:
     code = Code("backward", target, backward.program.step.dtype)
-    context = Context(code, backward)
+    context = KernelContext(code, backward)
     with code.flushing_denormals():
         emit_once(code, backward.once)
         with code.loop(context.end - context.begin, step=context.chunk_steps) as done:
@@ -38,7 +38,9 @@ def emit_backward(backward: Backward, target: Target) -> Code:
     return code
 
 
-def _step_back(context: Context, backward: Backward, step: Value, first: Value) -> None:
+def _step_back(
+    context: KernelContext, backward: LoweredBackward, step: Value, first: Value
+) -> None:
     code, (old, new) = context.code, context.carry(context.end - 1 - step)
     chunk = context.workspace("chunk").from_row(context.entries(first, step))
     # No hardware prefetcher foresees that earlier steps are read next.
@@ -65,7 +67,7 @@ def _step_back(context: Context, backward: Backward, step: Value, first: Value) 
         context.copy_carry(old, new, code.index(0), rows.count)
 
 
-def _restore(rows: Rows, backward: Backward) -> None:
+def _restore(rows: Rows, backward: LoweredBackward) -> None:
     """The old states that weren't recorded: the initial ones, or what the step before made."""
     context, code = rows.context, rows.context.code
     if not backward.restored:
@@ -81,7 +83,7 @@ def _restore(rows: Rows, backward: Backward) -> None:
         emit_stage(before, backward.restore)
 
 
-def _accumulate(chunk: Rows, backward: Backward) -> None:
+def _accumulate(chunk: Rows, backward: LoweredBackward) -> None:
     code, stages = chunk.context.code, backward.program.stages
     one = code.local_array(code.real, 1)
     one[0] = code.constant(1, code.real)
@@ -98,7 +100,7 @@ def _accumulate(chunk: Rows, backward: Backward) -> None:
         add_outer_products(chunk.matrix(place), Matrix(one, 0), 1, gradient)  # a plain sum
 
 
-def _write_norms(row: Row, backward: Backward) -> None:
+def _write_norms(row: Row, backward: LoweredBackward) -> None:
     """Of each state's gradient, and then of what the entry adds to the recurrent kernel's."""
     context, code, program = row.rows.context, row.rows.context.code, backward.program
     parts = program.old[: len(program.step.new_states)]

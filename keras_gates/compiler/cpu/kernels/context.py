@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from keras_gates.compiler.cpu.codegen.ir import I64, Array, Code, Value, Variable
 from keras_gates.compiler.cpu.kernels.matmul import Matrix
 from keras_gates.compiler.cpu.layout import Place
-from keras_gates.compiler.cpu.program import Backward, Forward
+from keras_gates.compiler.cpu.program import LoweredBackward, LoweredForward
 
 
-class Context:
-    def __init__(self, code: Code, lowered: Forward | Backward) -> None:
+class KernelContext:
+    def __init__(self, code: Code, lowered: LoweredForward | LoweredBackward) -> None:
         self.code, self.lowered, self.program = code, lowered, lowered.program
         self.length, self.begin = code.integer("length"), code.integer("begin")
         self.end = code.integer("end").at_most(code.array("steps", I64)[0])
@@ -103,7 +103,7 @@ class Rows:
     `upcoming` are records that will soon be read. `limit` takes only that many of a step's rows.
     """
 
-    context: Context
+    context: KernelContext
     first: Value
     stop: Value | None = None
     matrices: dict[str, Matrix] = dataclasses.field(default_factory=dict)

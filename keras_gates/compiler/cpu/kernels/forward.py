@@ -2,14 +2,14 @@
 
 from keras_gates.compiler.cpu.codegen.ir import Code, Value
 from keras_gates.compiler.cpu.codegen.target import Target
-from keras_gates.compiler.cpu.kernels.context import Context, Rows
+from keras_gates.compiler.cpu.kernels.context import KernelContext, Rows
 from keras_gates.compiler.cpu.kernels.stage import emit_once, emit_stage
-from keras_gates.compiler.cpu.program import Forward
+from keras_gates.compiler.cpu.program import LoweredForward
 
 
-def emit_forward(forward: Forward, target: Target) -> Code:
+def emit_forward(forward: LoweredForward, target: Target) -> Code:
     code = Code("forward", target, forward.program.step.dtype)
-    context = Context(code, forward)
+    context = KernelContext(code, forward)
     with code.flushing_denormals():
         emit_once(code, forward.once)
         with code.loop(context.end, context.begin, context.chunk_steps) as first:
@@ -20,7 +20,7 @@ def emit_forward(forward: Forward, target: Target) -> Code:
     return code
 
 
-def _advance(context: Context, forward: Forward, step: Value, first: Value) -> None:
+def _advance(context: KernelContext, forward: LoweredForward, step: Value, first: Value) -> None:
     code, (old, new) = context.code, context.carry(step - context.begin)
     chunk = context.workspace("chunk").from_row(context.entries(first, step))
     emit_stage(Rows(context, step, None, {"chunk": chunk, "old": old, "new": new}), forward.step)
