@@ -61,7 +61,7 @@ def _logaddexp(a: Any, b: Any) -> Tracer:
 
 
 def _rsqrt(x: Tracer) -> Tracer:
-    return 1 / apply("sqrt", x)
+    return apply("divide", 1, apply("sqrt", x))
 
 
 def _relu6(x: Tracer) -> Tracer:
@@ -74,8 +74,8 @@ def _elu(x: Tracer, alpha: float) -> Tracer:
 
 def _gelu(op: Op, x: Tracer) -> Tracer:
     if op.approximate:
-        return 0.5 * x * (1 + apply("tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return 0.5 * x * apply("erfc", x * -math.sqrt(0.5))
+        return x * 0.5 * (1 + apply("tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return x * 0.5 * apply("erfc", x * -math.sqrt(0.5))
 
 
 def _round(op: Op, x: Tracer) -> Tracer:
