@@ -47,8 +47,13 @@ def first_nonlinearities(
             firsts[node] = set().union(*(firsts[arg] for arg in args if passes_on))
 
     def scales(node: Node) -> bool:
-        readers = filter(None, users[node])
-        return any(r.op == "multiply" or (r.op in graph.VIEWS and scales(r)) for r in readers)
+        """Whether it multiplies something, be it reshaped first, or as in 1 - gate."""
+        return any(
+            reader.op == "multiply"
+            or (reader.op in graph.VIEWS and scales(reader))
+            or (reader.op == "subtract" and reader.args[0].is_shared and scales(reader))
+            for reader in filter(None, users[node])
+        )
 
     found: dict[int, Nonlinearity] = {}
     for argument, value, squashes in (a for a in activations if a.value in users):
@@ -82,7 +87,7 @@ def direct_paths(step: Step, part: int) -> dict[int, Node | None]:
 
 
 def has_linear_memory(step: Step, activations: Sequence[Activation]) -> bool:
-    """Whether a state feeds itself through a matrix of its own and no activation, as an LMU's."""
+    """Whether a state feeds itself directly, or as an LMU's: through its own matrix alone."""
     values = {activation.value for activation in activations}
 
     def stop(node: Node) -> bool:
@@ -90,7 +95,7 @@ def has_linear_memory(step: Step, activations: Sequence[Activation]) -> bool:
             node.op == "product" and node.label.weight == step.recurrent_kernel
         )
 
-    return any(
+    return any(part in direct_paths(step, part) for part in range(len(step.states))) or any(
         node.op == "product" and not stop(node) and old in in_order([node], stop)
         for old, new in zip(step.states, step.new_states, strict=True)
         for node in in_order([new], stop)

@@ -29,8 +29,11 @@ class Interceptor(Protocol):
     def operation(self, operation: keras.Operation, *args: Any, **kwargs: Any) -> Any:
         """What an op or a layer returns for arguments among which are stand-ins."""
 
+    def for_each_example(self, row: Any) -> StandIn:
+        """A stand-in for a tensor of shape (1, ...), repeated along the batch axis."""
+
     def side_effect(self, what: str) -> None:
-        """Called before a variable is changed, a random number is drawn or a loss is added."""
+        """Called before something that stand-ins can't show, such as changing a variable."""
 
 
 _interceptors: dict[int, list[Interceptor]] = {}  # by thread, the innermost last
@@ -64,11 +67,30 @@ def _wrap_keras() -> None:
         _wrap(private.VARIABLE, f"__{name}__", _deferring)
     _wrap(private.VARIABLE, "assign", _announcing("changes a variable or draws random numbers"))
     _wrap(keras.Layer, "add_loss", _announcing("adds a loss"))
-    private.replace_backend_of_activations(_Backend)
+    for name, shape_index in {"zeros": 0, "ones": 0, "full": 0, "broadcast_to": 1}.items():
+        _wrap(private.BACKEND_NUMPY, name, functools.partial(_filling, shape_index))
+    private.replace_backend_of_activations_and_layers(_Backend)
+    if keras.backend.backend() == "torch":
+        _wrap_torch()
 
 
-def _wrap(kind: type, name: str, instead: Callable[..., Any]) -> None:
-    stock = getattr(kind, name)
+def _wrap_torch() -> None:
+    """PyTorch hands a stand-in to a custom gradient's forward pass, and forgets the gradient."""
+    from torch.autograd import Function
+
+    stock = vars(Function)["apply"].__func__
+
+    @functools.wraps(stock)
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        if (interceptor := _current()) and _has_stand_in(args, kwargs):
+            interceptor.side_effect("has a custom gradient")
+        return stock(*args, **kwargs)
+
+    Function.apply = classmethod(apply)  # type: ignore[assignment]
+
+
+def _wrap(owner: object, name: str, instead: Callable[..., Any]) -> None:
+    stock = getattr(owner, name)
 
     @functools.wraps(stock)
     def method(*args: Any, **kwargs: Any) -> Any:
@@ -76,15 +98,28 @@ def _wrap(kind: type, name: str, instead: Callable[..., Any]) -> None:
             return instead(interceptor, stock, *args, **kwargs)
         return stock(*args, **kwargs)
 
-    setattr(kind, name, method)
+    setattr(owner, name, method)
+
+
+def _has_stand_in(*values: Any) -> bool:
+    return any(isinstance(value, StandIn) for value in keras.tree.flatten(values))
 
 
 def _symbolic_call(interceptor: Interceptor, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    is_ours = any(isinstance(arg, StandIn) for arg in keras.tree.flatten((args[1:], kwargs)))
-    return (interceptor.operation if is_ours else stock)(*args, **kwargs)
+    return (interceptor.operation if _has_stand_in(args[1:], kwargs) else stock)(*args, **kwargs)
+
+
+def _filling(shape_index: int, interceptor: Interceptor, stock: Any, *args: Any, **kw: Any) -> Any:
+    """For `ops.ones(ops.shape(x))` and its like. A stand-in's batch size is None."""
+    shape = args[shape_index] if shape_index < len(args) else None
+    if not (isinstance(shape, tuple | list) and shape and shape[0] is None):
+        return stock(*args, **kw)
+    row = stock(*args[:shape_index], (1, *shape[1:]), *args[shape_index + 1 :], **kw)
+    return interceptor.for_each_example(row)
 
 
 def _deferring(_: Interceptor, stock: Any, variable: keras.Variable, other: Any) -> Any:
+    """So that Python leaves `variable * stand_in` to the stand-in."""
     return NotImplemented if isinstance(other, StandIn) else stock(variable, other)
 
 
@@ -97,7 +132,7 @@ def _announcing(what: str) -> Callable[..., Any]:
 
 
 class _Backend:
-    """Some of Keras' activations call the backend itself. Here they get `keras.ops` instead."""
+    """Some activations and layers call the backend itself. Here they get `keras.ops` instead."""
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend

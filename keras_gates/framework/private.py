@@ -17,6 +17,7 @@ from keras.src.activations import activations
 from keras.src.backend.common import global_state, variables
 from keras.src.backend.common.autocast_scope import AutocastScope
 from keras.src.backend.common.masking import get_keras_mask
+from keras.src.layers.merging import base_merge
 from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell as DropoutRNNCell
 from keras.src.ops.node import KerasHistory
 
@@ -28,6 +29,7 @@ Tensor = Any  # of whichever backend is in use
 scan = backend.rnn.rnn
 attached_mask = get_keras_mask
 VARIABLE = variables.Variable  # which each backend's subclasses
+BACKEND_NUMPY = backend.ops.numpy  # where `keras.ops.zeros` and its like end up
 
 _EXPORTERS = ("keras.src.export.", "tensorflow.lite.", "tensorflow.python.saved_model.", "tf2onnx.")
 _TRAINER = "keras.src.backend.tensorflow.trainer"
@@ -327,8 +329,12 @@ def keeping_automatic_names() -> Iterator[None]:
         global_state.set_global_attribute("object_name_uids", counts)
 
 
-def replace_backend_of_activations(wrap: Callable[[Any], Any]) -> None:
-    patch(activations, "backend", wrap(activations.backend))
+def replace_backend_of_activations_and_layers(wrap: Callable[[Any], Any]) -> None:
+    """In those of their modules that call the backend itself, and not `keras.ops`."""
+    merging = ("Add", "Average", "Concatenate", "Maximum", "Minimum", "Multiply", "Subtract")
+    kinds = [getattr(keras.layers, name) for name in (*merging, "Flatten", "Reshape")]
+    for module in (activations, base_merge, *map(inspect.getmodule, kinds)):
+        patch(module, "backend", wrap(backend))
 
 
 def forbid_saving(reason: str) -> None:

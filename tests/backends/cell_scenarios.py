@@ -48,10 +48,8 @@ def scenario_whole_steps():
 
 
 def scenario_a_custom_gradient_is_not_lost():
-    @ops.custom_gradient
-    def blocked(x):
-        return ops.tanh(
-            x
-        ), lambda *args, upstream=None: 0 * (args[0] if upstream is None else upstream)
+    def nothing(*args, upstream=None):
+        return 0 * (args[0] if upstream is None else upstream)
 
+    blocked = ops.custom_gradient(lambda x: (x, nothing))  # no op is seen inside it
     assert_trains_as_in_keras(lambda: kg.SimpleRNNCell(4, blocked), "portable")

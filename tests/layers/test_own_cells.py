@@ -49,6 +49,14 @@ OPS = {
     "tensorflow": lambda a, b: tf.where(
         tf.greater(a, 0), tf.nn.gelu(b), tf.clip_by_value(tf.nn.leaky_relu(a, alpha=0.3), -0.1, 1)
     ),
+    "more of tensorflow": lambda a, b: tf.add_n(
+        [tf.ones_like(a), tf.math.squared_difference(tf.identity(a), b) / 9, tf.truediv(b, 2.0)]
+    ),
+    "fills": lambda a, b: ops.ones(ops.shape(a)) - ops.full(ops.shape(b), 0.3) * ops.tanh(a * b),
+    "pieces": lambda a, b: (
+        ops.select([a > 0, b > 0], [a, b], 0.5) + ops.heaviside(a, b) * ops.trunc(b) * a**0
+    ),
+    "merging layers": lambda a, b: keras.layers.Average()([a, keras.layers.Multiply()([a, b])]),
     "norms": lambda a, b: (
         ops.layer_normalization(a, epsilon=0.1) + ops.rms_normalization(b) * ops.normalize(a)
     ),
@@ -88,6 +96,22 @@ def test_ops_are_fused(name):
 )
 def test_parts_are_merged_only_where_that_is_safe(update):
     assert both_engines(cell_of(update)).name == "fused"
+
+
+@pytest.mark.parametrize(
+    ("function", "slope"),
+    [
+        (lambda h: h / ops.maximum(ops.norm(h, axis=1, keepdims=True), 2), 0.5),
+        (lambda h: h / (ops.std(h, 1, keepdims=True) + 2) + h**0, 0.5),
+        (lambda h: ops.celu(h, 0.3) + ops.elu(h, 0.5), 1.5),
+    ],
+)
+def test_slopes_at_a_state_of_zeros(function, slope):
+    kind = cell_of(lambda x, r, s, w: (function(s.c), s.c), states=("h", "c"))
+    with tf.GradientTape() as tape:
+        tape.watch(zeros := tf.zeros((4, 7)))
+        y = kg.RNN(kind(7), engine="fused")(X, initial_state=[zeros, zeros])
+    assert_close(tape.gradient(y, zeros), np.full((4, 7), slope))
 
 
 def test_several_outputs():
@@ -227,3 +251,14 @@ def test_diagnosis_of_a_cell_that_works_across_units():
     )
     model = keras.Sequential([keras.Input((3, 2)), kg.RNN(kind(1), name="own")])
     assert np.all(kg.diagnose(model, X).layers["own"].gates["a"] == 0.5)
+
+
+def test_diagnosis_sees_a_gate_in_its_complement_and_memory_in_any_state():
+    def dynamics(update):
+        layer = kg.RNN(cell_of(update, states=("h", "slow"))(2), name="own")
+        return kg.diagnose(keras.Sequential([keras.Input((3, 2)), layer]), X).layers["own"]
+
+    gated = dynamics(lambda x, r, s, w: ((1 - ops.sigmoid(x.a)) * s.h + x.b, s.slow))
+    assert list(gated.gates) == ["a"]
+    leaky = dynamics(lambda x, r, s, w: (ops.tanh(r.a + s.slow @ np.eye(2)), s.slow / 2 + x.b))
+    assert not leaky.is_ungated

@@ -43,8 +43,8 @@ def _minimum(a: Any, b: Any) -> Tracer:
 
 
 def _power(base: Any, exponent: Any) -> Tracer:
-    if isinstance(exponent, int | float) and exponent in (1, 2, 3, 4):
-        return functools.reduce(operator.mul, [base] * int(exponent))
+    if isinstance(exponent, int | float) and exponent in (0, 1, 2, 3, 4):
+        return functools.reduce(operator.mul, [base] * int(exponent) or [_filled(base, 1)])
     return apply("power", base, exponent)
 
 
@@ -60,8 +60,17 @@ def _logaddexp(a: Any, b: Any) -> Tracer:
     return larger + apply("softplus", where(is_infinite, -math.inf, smaller - larger))
 
 
+def _sign(x: Tracer) -> Tracer:
+    return apply("stop_gradient", where(x > 0, 1, where(x < 0, -1, x)))
+
+
 def _rsqrt(x: Tracer) -> Tracer:
     return apply("divide", 1, apply("sqrt", x))
+
+
+def _length(squares: Tracer) -> Tracer:
+    """The square root, with a slope of 0 at 0, where every state starts, and not NaN."""
+    return where(squares == 0, 0, apply("sqrt", where(squares == 0, 1, squares)))
 
 
 def _relu6(x: Tracer) -> Tracer:
@@ -69,7 +78,7 @@ def _relu6(x: Tracer) -> Tracer:
 
 
 def _elu(x: Tracer, alpha: float) -> Tracer:
-    return where(x >= 0, x, apply("expm1", where(x >= 0, 0, x)) * alpha)
+    return where(x > 0, x, apply("expm1", where(x > 0, 0, x)) * alpha)
 
 
 def _gelu(op: Op, x: Tracer) -> Tracer:
@@ -90,9 +99,14 @@ def _cast(op: Op, x: Tracer) -> Tracer:
     return x if op.dtype is None else x.as_bool(False)
 
 
-def _full_like(op: Op, x: Tracer, value: float) -> Tracer:
-    filled = x.holding(graph.broadcast(x.trace.lift(value).node, x.node.shape))
-    return _cast(op, filled)
+def _filled(x: Tracer, value: float) -> Tracer:
+    return x.holding(graph.broadcast(x.trace.lift(value).node, x.node.shape))
+
+
+def _select(conditions: Sequence[Any], choices: Sequence[Any], default: Any) -> Tracer:
+    for condition, choice in reversed(list(zip(conditions, choices, strict=True))):
+        default = where(condition, choice, default)
+    return default
 
 
 def _broadcast_to(op: Op, x: Tracer) -> Tracer:
@@ -149,7 +163,7 @@ def _normalize(op: Op, x: Tracer) -> Tracer:
 def _norm(op: Op, x: Tracer) -> Tracer:
     if op.ord not in (None, 2) or len(x.axes(op.axis)) > 1:
         x.trace.refuse("it takes a norm other than a vector's length")
-    return apply("sqrt", (x * x).reduced("sum", op.axis, op.keepdims))
+    return _length((x * x).reduced("sum", op.axis, op.keepdims))
 
 
 def _layer_norm(op: Op, x: Tracer, gamma: Any = None, beta: Any = None) -> Tracer:
@@ -205,7 +219,7 @@ def _matmul(a: Any, b: Any) -> Tracer:
 
 
 def _band(matrix: graph.Node) -> graph.Band | None:
-    """For a weight, or some of its columns."""
+    """The band of a matrix that is a weight or some of its columns, and otherwise None."""
     is_slice = matrix.op == "slice" and matrix.label[0] == 1
     weight = matrix.args[0] if is_slice else matrix
     if weight.op != "leaf" or len(weight.shape) != 2:
@@ -217,14 +231,14 @@ def _band(matrix: graph.Node) -> graph.Band | None:
 def _einsum(op: Op, *operands: Any) -> Tracer:
     args, (inputs, arrow, output) = lifted(operands), op.subscripts.replace(" ", "").partition("->")
     terms, spare = inputs.split(","), [c for c in string.ascii_letters if c not in op.subscripts]
-    hidden = [
+    hidden = [  # how many axes each "..." stands for
         arg.ndim - len(term.replace("...", "")) for arg, term in zip(args, terms, strict=True)
     ]
     terms = [t.replace("...", "".join(spare[:n][::-1])) for t, n in zip(terms, hidden, strict=True)]
     output = output.replace("...", "".join(spare[: max(hidden)][::-1]))
     if not arrow or any(len(set(term)) < len(term) for term in terms):
         args[0].trace.refuse("it has an einsum without `->`, or one that takes a diagonal")
-    if list(map(len, [*terms, output])) == [2, 2, 2] and args[0].is_batched:
+    if list(map(len, [*terms, output])) == [2, 2, 2] and args[0].is_batched:  # "bi,ij->bj"?
         (batch, inner), (row, column) = terms
         if inner == row and output == batch + column and not args[1].is_batched:
             return _matmul(*args)
@@ -257,10 +271,10 @@ def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
 _PRIMITIVES = {
     "Abs": "abs", "Absolute": "abs", "Add": "add", "Ceil": "ceil", "Cos": "cos", "Divide": "divide",
     "Equal": "equal", "Erf": "erf", "Erfc": "erfc", "Exp": "exp", "Expm1": "expm1",
-    "Floor": "floor", "Less": "less", "LessEqual": "less_equal", "Log": "log", "Log1p": "log1p",
-    "Multiply": "multiply", "Negative": "negative", "Sigmoid": "sigmoid", "Sin": "sin",
-    "Softplus": "softplus", "Sqrt": "sqrt", "StopGradient": "stop_gradient", "Subtract": "subtract",
-    "Tanh": "tanh", "TrueDivide": "divide", "Where": "where",
+    "Fabs": "abs", "Floor": "floor", "Less": "less", "LessEqual": "less_equal", "Log": "log",
+    "Log1p": "log1p", "Multiply": "multiply", "Negative": "negative", "Sigmoid": "sigmoid",
+    "Sin": "sin", "Softplus": "softplus", "Sqrt": "sqrt", "StopGradient": "stop_gradient",
+    "Subtract": "subtract", "Tanh": "tanh", "TrueDivide": "divide", "Where": "where",
 }  # fmt: skip
 
 _WITHOUT_SETTINGS: dict[str, Callable[..., Any]] = {
@@ -273,6 +287,7 @@ _WITHOUT_SETTINGS: dict[str, Callable[..., Any]] = {
     "HardSigmoid": lambda x: _relu6(x + 3) / 6,
     "HardSilu": lambda x: x * (_relu6(x + 3) / 6),
     "HardTanh": lambda x: _maximum(_minimum(x, 1), -1),
+    "Heaviside": lambda x, at_zero: where(x == 0, at_zero, _maximum(_sign(x), 0)),
     "Isfinite": lambda x: apply("abs", x) < math.inf,
     "Isinf": lambda x: apply("abs", x) == math.inf,
     "Isnan": lambda x: _not(x == x),
@@ -293,8 +308,9 @@ _WITHOUT_SETTINGS: dict[str, Callable[..., Any]] = {
     "Relu": lambda x: where(x <= 0, 0, x),
     "Relu6": _relu6,
     "Rsqrt": _rsqrt,
-    "Selu": lambda x: _elu(x, 1.6732632423543772) * 1.0507009873554805,
-    "Sign": lambda x: apply("stop_gradient", where(x > 0, 1, where(x < 0, -1, x))),
+    "Select": _select,
+    "Selu": lambda x: where(x == 0, x, _elu(x, 1.6732632423543772)) * 1.0507009873554805,
+    "Sign": _sign,
     "Silu": lambda x: x * apply("sigmoid", x),
     "Sinh": lambda x: (apply("expm1", x) - apply("expm1", -x)) * 0.5,
     "Softsign": lambda x: x / (apply("abs", x) + 1),
@@ -302,21 +318,23 @@ _WITHOUT_SETTINGS: dict[str, Callable[..., Any]] = {
     "SparseSigmoid": lambda x: where(x <= -1, 0, where(x >= 1, 1, 0.5 * (x + 1))),
     "Square": lambda x: x * x,
     "TanhShrink": lambda x: x - apply("tanh", x),
+    "Trunc": lambda x: where(x < 0, apply("ceil", x), apply("floor", x)),
 }
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: _primitive(op) for name, op in _PRIMITIVES.items()},
     **{name: _plain(function) for name, function in _WITHOUT_SETTINGS.items()},
+    "Array": _cast,
     "BroadcastTo": _broadcast_to,
     "Cast": _cast,
-    "Celu": lambda op, x: _maximum(x, 0) + op.alpha * apply("expm1", _minimum(x, 0) / op.alpha),
+    "Celu": lambda op, x: _elu(x / op.alpha, 1) * op.alpha,
     "Clip": lambda op, x: _maximum(_minimum(x, op.x_max), op.x_min),
     "Concatenate": lambda op, parts: _concatenate(parts, op.axis),
     "ConvertToTensor": _cast,
     "Einsum": _einsum,
     "Elu": lambda op, x: _elu(x, op.alpha),
     "ExpandDims": lambda op, x: x.expanded(op.axis),
-    "FullLike": _full_like,
+    "FullLike": lambda op, x, value: _cast(op, _filled(x, value)),
     "Gelu": _gelu,
     "HardShrink": lambda op, x: where(apply("abs", x) > op.threshold, x, 0),
     "LayerNorm": _layer_norm,
@@ -327,7 +345,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "Moments": lambda op, x: (_mean(x, op.axes, op.keepdims), _variance(x, op.axes, op.keepdims)),
     "Norm": _norm,
     "Normalize": _normalize,
-    "OnesLike": lambda op, x: _full_like(op, x, 1),
+    "OnesLike": lambda op, x: _cast(op, _filled(x, 1)),
     "ReLU": lambda op, x: op.call(x),
     "Reshape": lambda op, x: x.reshaped(op.newshape),
     "RMSNorm": _rms_norm,
@@ -340,14 +358,14 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "Squareplus": lambda op, x: (x + apply("sqrt", x * x + op.b)) / 2,
     "Squeeze": lambda op, x: x.squeezed(op.axis),
     "Stack": lambda op, parts: _concatenate([p.expanded(op.axis) for p in lifted(parts)], op.axis),
-    "Std": lambda op, x: apply("sqrt", _variance(x, op.axis, op.keepdims)),
+    "Std": lambda op, x: _length(_variance(x, op.axis, op.keepdims)),
     "Sum": lambda op, x: x.reduced("sum", op.axis, op.keepdims),
     "Swapaxes": lambda op, x: _swapaxes(x, op.axis1, op.axis2),
     "Threshold": lambda op, x: where(x > op.threshold, x, op.default_value),
     "Transpose": lambda op, x: x.transposed(op.axes or range(x.ndim)[::-1]),
     "Unstack": lambda op, x: [p.squeezed(op.axis) for p in _split(x, x.shape[op.axis], op.axis)],
     "Var": lambda op, x: _variance(x, op.axis, op.keepdims),
-    "ZerosLike": lambda op, x: _full_like(op, x, 0),
+    "ZerosLike": lambda op, x: _cast(op, _filled(x, 0)),
 }
 
 # The activations that `diagnose` looks for, and whether each stays between 0 and 1.

@@ -62,7 +62,7 @@ def record(recurrence: Recurrence) -> Recording:
 
 def _reason_for(error: Exception) -> str:
     if "KerasTensor" in str(error) or "Tracer" in str(error):
-        return "it has a custom gradient, or uses a value outside `keras.ops`, as in an `if`"
+        return "it uses a value outside `keras.ops`, as an `if`, dropout or a custom gradient does"
     cause = str(error).strip().partition("\n")[0]
     return f"tracing it raised {type(error).__name__} ({cause})"
 
@@ -107,6 +107,10 @@ class _Trace:
 
     def side_effect(self, what: str) -> None:
         self.refuse(f"it {what}")
+
+    def for_each_example(self, row: Tensor) -> Tracer:
+        own = self.lift(row).squeezed(0)
+        return Tracer(self, own.node, is_batched=True, is_bool=own.is_bool)
 
     def operation(self, operation: keras.Operation, *args: Any, **kwargs: Any) -> Any:
         if isinstance(operation, keras.Layer):

@@ -18,13 +18,25 @@ _ALIKE = """
     sigmoid sign sin sinh softplus softsign sqrt square stop_gradient subtract tanh
 """
 _FUNCTIONS = {name: getattr(ops, name) for name in _ALIKE.split()} | {
+    "add_n": lambda terms: functools.reduce(ops.add, terms),
     "cast": ops.cast,
     "clip_by_value": ops.clip,
+    "convert_to_tensor_v2_with_dispatch": lambda x, dtype, hint: ops.convert_to_tensor(x, dtype),
     "div_no_nan": ops.divide_no_nan,
+    "identity": ops.copy,
+    "is_finite": ops.isfinite,
+    "is_nan": ops.isnan,
     "neg": ops.negative,
+    "ones_like_v2": lambda x, dtype, layout: ops.ones_like(x, dtype),
     "pow": ops.power,
+    "real_div": ops.divide,
+    "reciprocal_no_nan": lambda x: ops.divide_no_nan(1, x),
+    "scalar_mul_v2": ops.multiply,
+    "squared_difference": lambda a, b: ops.square(ops.subtract(a, b)),
     "swish": lambda x, beta: x * ops.sigmoid(beta * x),
+    "truediv": ops.divide,
     "where_v2": ops.where,
+    "zeros_like_v2": lambda x, dtype, layout: ops.zeros_like(x, dtype),
 }
 
 
