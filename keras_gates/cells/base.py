@@ -12,7 +12,9 @@ from keras import ops
 
 from keras_gates.cells.equations import Equations
 from keras_gates.cells.initializers import Chrono
+from keras_gates.cells.recurrence import Recurrence
 from keras_gates.errors import InputError
+from keras_gates.framework import private
 from keras_gates.framework.private import DropoutRNNCell, Tensor
 
 _KINDS = {
@@ -144,6 +146,17 @@ class Cell(Equations, keras.Layer, DropoutRNNCell):
                 options = {"initializer": options}
             added[name] = self.add_weight(shape=(self.units,), name=name, **options)
         self.unit_variables = added
+        if type(self).build is Cell.build:  # a `build` of one's own builds its layers, as in Keras
+            self._build_inner_layers(input_shape[-1])
+
+    def _build_inner_layers(self, features: int) -> None:
+        """By a step that changes nothing. Keras can't load weights into an unbuilt layer."""
+        members = keras.tree.flatten(list(vars(self).values()))
+        if any(isinstance(member, keras.Layer) and not member.built for member in members):
+            with keras.StatelessScope(), private.in_layer_scope(self):
+                recurrence = Recurrence.of(self, type(self))
+                x = recurrence.prepare(ops.zeros((1, features), self.compute_dtype))
+                recurrence.step(x, self.get_initial_state(1))
 
     def unit_values(self) -> dict[str, Tensor]:
         return {name: self.unit_variables[name] for name in sorted(self.unit_variables)}

@@ -56,6 +56,7 @@ class Recurrence:
     unit_values: dict[str, Tensor]
     input_masks: list[Tensor]
     recurrent_masks: list[Tensor]
+    listener: Listener | None = None
 
     @classmethod
     def of(
@@ -151,7 +152,7 @@ class Recurrence:
                 f"{type(self.cell).__name__} calls `w.recur`, which needs `recurrent = True` and "
                 f"names among gates={self.gates}. Received: {gates}."
             )
-        masks, units, listener = self.recurrent_masks, self.cell.units, PRODUCT_LISTENER.get()
+        masks, units, listener = self.recurrent_masks, self.cell.units, self.listener
         spans = [(n, n + 1) for n in map(self.gates.index, gates or self.gates)]
         if len(masks) <= 1 and all(a[1] == b[0] for a, b in itertools.pairwise(spans)):
             spans = [(spans[0][0], spans[-1][1])]
@@ -179,6 +180,9 @@ class Recurrence:
         return [flat[id(part)] for part in outputs], [flat[id(part)] for part in new]
 
     def shaped_step(self, prepared: Tensor, states: list[Tensor]) -> Stepped:
+        if listener := PRODUCT_LISTENER.get():
+            with listening(None):  # so that the hooks don't count a cell that this step calls
+                return dataclasses.replace(self, listener=listener).shaped_step(prepared, states)
         state = _record("State", self.states)(*states)
         if self.is_short:
             new = self._checked("update", self._update(prepared, state), states)
@@ -193,8 +197,9 @@ class Recurrence:
         output, returned = result[0], tree.flatten(result[1])
         new = self._checked("step", returned, states)
         self._check_output(output)
+        # An output that is a state stays that very tensor, also where the state has been cast.
         same = (state for state, part in zip(new, returned, strict=True) if part is output)
-        return [next(same) if any(part is output for part in returned) else output], new
+        return [next(same, output)], new
 
     def _update(self, projected: Tensor, state: Any) -> Any:
         count, recurrent = len(self.gates), None

@@ -186,17 +186,17 @@ def test_mistakes_are_named():
         kg.RNN(kg.Cell(3))(X)
 
 
-def test_settings_are_saved(tmp_path):
+def test_settings_and_inner_layers_are_saved(tmp_path):
     @keras.saving.register_keras_serializable("tests")
     class Damped(kg.Cell):
         unit_weights = {"offset": "random_normal"}
 
         def __init__(self, units, damping=0.5, **kwargs):
             super().__init__(units, **kwargs)
-            self.damping = damping
+            self.damping, self.dense = damping, keras.layers.Dense(units)  # which no `build` builds
 
         def update(self, x, r, state, w):
-            return self.damping * state.h + ops.tanh(x.h + r.h + w.offset)
+            return self.damping * state.h + ops.tanh(self.dense(x.h + r.h) + w.offset)
 
     model = keras.Sequential([keras.Input((3, 2)), kg.RNN(Damped(3, damping=0.9), engine="fused")])
     model.save(tmp_path / "model.keras")

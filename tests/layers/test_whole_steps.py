@@ -58,6 +58,24 @@ def test_hooks_truncation_and_second_order_are_those_of_the_loop(kind):
     assert_close(found("fused"), found("portable"), 2e-4)
 
 
+def test_the_hooks_leave_out_a_cell_that_the_step_calls():
+    class Nested(kg.Cell):
+        def __init__(self, units, **kwargs):
+            super().__init__(units, **kwargs)
+            self.inner = kg.SimpleRNNCell(units)
+
+        def update(self, x, r, state, w):
+            return self.inner(x.h + r.h, [state.h])[0]
+
+    def shares(engine):
+        with kg.GradientTape(layer := layer_of(Nested, engine)) as tape:
+            loss = score(layer(X[:, :5]))
+        tape.gradient(loss, layer.trainable_weights)
+        return tape.shares
+
+    assert_close(shares("portable"), shares("fused"))
+
+
 def test_a_matrix_state_is_not_kept_for_each_step(monkeypatch):
     layer, x = kg.RNN(rich_cells.DeltaNet(64), engine="fused"), normal(4, 4000, 4)
     sizes, empty = [], memory.empty
