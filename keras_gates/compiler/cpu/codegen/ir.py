@@ -235,8 +235,6 @@ class Code:
     def __init__(self, name: str, target: Target, dtype: str) -> None:
         self.name, self.target, self.dtype, self.lanes = name, target, dtype, target.lanes(dtype)
         self.real = ir.FloatType() if dtype == "float32" else ir.DoubleType()
-        self.vector = ir.VectorType(self.real, self.lanes)
-        self.suffix = f"v{self.lanes}f{dtype[-2:]}"  # in the names of intrinsics
         self.module = ir.Module(name)
         self.module.triple = target.triple
         function = ir.Function(self.module, self.signature, name)
@@ -245,6 +243,22 @@ class Code:
         self.builder = ir.IRBuilder(body)
         self.block = Array(self, function.args[0], I64)
         self.arguments: dict[str, Value] = {}
+
+    @property
+    def vector(self) -> ir.VectorType:
+        return ir.VectorType(self.real, self.lanes)
+
+    @property
+    def suffix(self) -> str:
+        """Of the names of intrinsics on vectors."""
+        return f"v{self.lanes}f{self.dtype[-2:]}"
+
+    @contextlib.contextmanager
+    def interleaving(self, count: int) -> Iterator[None]:
+        """Make vectors `count` times as long. LLVM splits them, and works on the parts in turns."""
+        self.lanes *= count
+        yield
+        self.lanes //= count
 
     def integer(self, name: str) -> Value:
         """The argument called `name`."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 
@@ -12,6 +13,8 @@ from keras_gates.compiler.cpu.kernels.matmul import Matrix, multiply, panel_widt
 from keras_gates.compiler.cpu.layout import WORKSPACE, Place, round_up
 from keras_gates.compiler.cpu.loops import Loop, Product, Stage
 from keras_gates.compiler.graph import in_order
+
+_FEW_PLACES = 12  # that a loop reads and writes; with more, registers run short
 
 # reduction -> how two values combine, and the value that changes nothing
 _REDUCTIONS: dict[str | None, tuple[Callable[[Value, Value], Value], float]] = {
@@ -73,9 +76,18 @@ def _emit_product(rows: Rows, product: Product) -> None:
 def _emit_loop(
     code: Code, loop: Loop, starts: Mapping[str, Array], upcoming: Array | None = None
 ) -> None:
-    size, targets = loop.shape[-1], [store.target for store in loop.stores]
-    if all(map(_can_read_past, _loads(loop))) and all(target.is_padded for target in targets):
-        size = round_up(size, code.lanes)  # the last vector needs no code of its own
+    size, loads, lanes = loop.shape[-1], _loads(loop), code.lanes
+    if all(map(_can_read_past, loads)) and all(store.target.is_padded for store in loop.stores):
+        size = round_up(size, lanes)  # the last vector needs no code of its own
+    # A gate is a long chain of ops that each wait for the last, so several vectors go at once.
+    most = 4 if len(loads) + len(loop.stores) <= _FEW_PLACES else 2
+    with code.interleaving(1 if size % lanes else math.gcd(size // lanes, most)):
+        _emit_nest(code, loop, size, starts, upcoming)
+
+
+def _emit_nest(
+    code: Code, loop: Loop, size: int, starts: Mapping[str, Array], upcoming: Array | None
+) -> None:
     with contextlib.ExitStack() as nest:
         outer = [nest.enter_context(code.loop(length)) for length in loop.shape[:-1]]
 
@@ -97,7 +109,8 @@ def _emit_loop(
                 loaded[place] = line(place).strided(first, place.strides[-1], read)
             for place in loaded:
                 if upcoming and place.region == "record":
-                    line(place, upcoming).prefetch(first)
+                    for offset in range(0, count, code.target.lanes(code.dtype)):
+                        line(place, upcoming).prefetch(first + offset)
             values = evaluate(code, [store.value for store in loop.stores], loaded)
             for store, value in zip(loop.stores, values, strict=True):
                 target, stride = line(store.target), store.target.strides[-1]
