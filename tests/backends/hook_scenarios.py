@@ -292,9 +292,22 @@ def scenario_diagnosis():
     found = kg.diagnose(randomised(keras.Model([x, ones], outputs)), data, with_context=False)
     layer = found.layers["lstm"]
     yield "lstm", [layer.states, layer.lyapunov, layer.spectral_radius, layer.input_size]
+    yield "gates", [layer.gates, layer.saturated, layer.time_scales, layer.log10_forget_product]
     layer, sums = found.layers["matrix"], 2 - 0.5 ** np.arange(6)
     assert_allclose(layer.states["h"], np.broadcast_to(sums[:, None], (3, 6, 12)))
     assert_allclose(layer.lyapunov, np.log(0.5))
+
+
+def scenario_causes():
+    """The target is the first input, and a forget gate of 1/2 has lost it long before the end."""
+    lstm = layers.LSTM(2, recurrent_initializer="zeros", unit_forget_bias=False, name="lstm")
+    model = keras.Sequential([keras.Input((24, 1)), lstm, layers.Dense(1, None, False, "ones")])
+    lstm.cell.kernel.assign([[0, 0, 0, 0, 0.1, 0.1, 0, 0]])
+    x = RNG(4).normal(size=(128, 24, 1)).astype("float32")
+    found = kg.diagnose(model, x, x[:, 0], with_context=False)
+    assert_allclose(found.layers["lstm"].gates["f"], 0.5)
+    assert_allclose(found.layers["lstm"].time_scales, 1 / np.log(2), 1e-6)
+    assert [(cause.name, cause.layer) for cause in found.causes] == [("short-time-scales", "lstm")]
 
 
 def scenario_mlflow():

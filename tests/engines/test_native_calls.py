@@ -8,9 +8,11 @@ import threading
 import keras
 import numpy as np
 import pytest
+import rich_cells
 import tensorflow as tf
-from support import assert_close, each_cell, normal, twins
+from support import assert_close, each_cell, normal, randomise, twins
 
+import keras_gates as kg
 from keras_gates.compiler.cpu.runtime import entry, memory, threads
 from keras_gates.engines.bindings import tensorflow_calls
 
@@ -57,6 +59,18 @@ def test_many_callers_with_many_shapes(jit_compile, dtype):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         found = list(pool.map(step, [x for x in batches for _ in range(8)]))
     assert_close(found, [results for results in expected for _ in range(8)])
+
+
+@pytest.mark.parametrize("kind", [rich_cells.DeltaNet, rich_cells.LayerNormLSTM])
+def test_xla_sizes_the_residuals_of_a_whole_step(kind):
+    """A matrix state is kept once a segment, and the graph has to work out how many there are."""
+    ours, stock = kg.RNN(kind(4), engine="fused"), keras.layers.RNN(kind(4))
+    ours.build(X.shape), stock.build(X.shape)
+    randomise(ours), randomise(stock)
+    step = step_of(ours, jit_compile=True)
+    for shape in [(3, 17), (2, 1), (1, 9)]:
+        x = tf.constant(normal(*shape, 3))
+        assert_close(step(x), gradients(stock, x), 1e-4)
 
 
 def test_more_shapes_than_the_table_of_plans_holds():
