@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import os
+import signal
 import sys
 import threading
 
@@ -91,6 +92,22 @@ def test_a_call_that_has_been_planned_runs_no_python(jit_compile, monkeypatch):
     assert_close(step(X), expected, 0)
     with pytest.raises(tf.errors.InvalidArgumentError, match="not callable"):
         step(X[:2])
+
+
+def test_ctrl_c_while_xla_waits_for_a_plan_is_not_lost(monkeypatch):
+    (layer, stock), planned = twins("GRU", X.shape, 6), entry.planned
+
+    def interrupt_once(*_):
+        monkeypatch.setattr(entry, "planned", planned)
+        signal.raise_signal(signal.SIGINT)
+
+    call = tf.function(lambda x: layer(x, training=True), autograph=False, jit_compile=True)
+    monkeypatch.setattr(entry, "planned", interrupt_once)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a runner may ignore it
+    with pytest.raises(KeyboardInterrupt):
+        call(X)
+    signal.signal(signal.SIGINT, handler)
+    assert_close(call(X), stock(X))
 
 
 @with_and_without_xla

@@ -5,12 +5,13 @@ then would never return, and JAX would wait for it.
 """
 
 import atexit
+import contextlib
 import ctypes
 import os
 import time
 from collections.abc import Callable
 
-from keras_gates.compiler.cpu.codegen.ir import Value
+from keras_gates.compiler.cpu.codegen.ir import I64, Value
 from keras_gates.compiler.cpu.runtime.native import CFunction, Struct, Word, for_good, words
 
 
@@ -22,12 +23,27 @@ _gate = for_good(_Gate())
 
 
 def emit_callback(code: CFunction, function: Callable[..., None], *arguments: Value) -> None:
-    """Call `function` with the arguments as integers, unless the process is exiting."""
-    callback = for_good(ctypes.CFUNCTYPE(None, *[Word] * len(arguments))(function))
+    """Call `function` with the arguments as integers, unless the process is exiting.
+
+    It must catch its own errors. Ctrl-C can't pass through native code either, so a function that
+    is cut short is called once more, and the interrupt is then sent again for the caller to meet.
+    """
+
+    def call(finished: int, *values: int) -> None:
+        with contextlib.suppress(KeyboardInterrupt):
+            function(*values)
+            Word.from_address(finished).value = 1
+
+    callback = for_good(ctypes.CFUNCTYPE(None, Word, *[Word] * len(arguments))(call))
     gate = Struct(_Gate, code.index(ctypes.addressof(_gate)))
     gate.field("entered").increment(0)
     with code.when(gate.field("closed").latest(0).equals(0)):
-        code.invoke(callback, *arguments)
+        finished = code.local_array(I64, 1)
+        finished[0] = code.index(0)
+        code.invoke(callback, finished.address, *arguments)
+        with code.when(finished[0].equals(0)):
+            code.invoke(callback, finished.address, *arguments)
+            code.invoke(ctypes.pythonapi.PyErr_SetInterrupt)
     gate.field("left").increment(0)
 
 

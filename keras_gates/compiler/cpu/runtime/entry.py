@@ -151,7 +151,7 @@ class Entry:
         plan, words = _Plan.from_address(address), (Word * length).from_address(signature)[:]
         try:
             commands = self._checked(iter(words))
-        except BaseException as error:  # it can't pass through the framework's code
+        except Exception as error:  # it can't pass through the framework's code
             message = ctypes.create_string_buffer(f"{type(error).__name__}: {error}".encode())
             self._referents[address], plan.error = message, ctypes.addressof(message)
             return
