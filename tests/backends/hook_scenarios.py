@@ -303,6 +303,7 @@ def scenario_causes():
     lstm = layers.LSTM(2, recurrent_initializer="zeros", unit_forget_bias=False, name="lstm")
     model = keras.Sequential([keras.Input((24, 1)), lstm, layers.Dense(1, None, False, "ones")])
     lstm.cell.kernel.assign([[0, 0, 0, 0, 0.1, 0.1, 0, 0]])
+    model.compile("sgd", "mse")
     x = RNG(4).normal(size=(128, 24, 1)).astype("float32")
     found = kg.diagnose(model, x, x[:, 0], with_context=False)
     assert_allclose(found.layers["lstm"].gates["f"], 0.5)

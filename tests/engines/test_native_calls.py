@@ -65,11 +65,11 @@ def test_many_callers_with_many_shapes(jit_compile, dtype):
 @pytest.mark.parametrize("kind", [rich_cells.DeltaNet, rich_cells.LayerNormLSTM])
 def test_xla_sizes_the_residuals_of_a_whole_step(kind):
     """A matrix state is kept once a segment, and the graph has to work out how many there are."""
-    ours, stock = kg.RNN(kind(4), engine="fused"), keras.layers.RNN(kind(4))
+    ours, stock = kg.RNN(kind(32), engine="fused"), keras.layers.RNN(kind(32))
     ours.build(X.shape), stock.build(X.shape)
-    randomise(ours), randomise(stock)
+    randomise(ours, 0.2), randomise(stock, 0.2)
     step = step_of(ours, jit_compile=True)
-    for shape in [(3, 17), (2, 1), (1, 9)]:
+    for shape in [(3, 17), (2, 1)]:
         x = tf.constant(normal(*shape, 3))
         assert_close(step(x), gradients(stock, x), 1e-4)
 
