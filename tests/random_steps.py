@@ -36,7 +36,7 @@ class _Drawing:
 
     def __init__(self, rng):
         self.rng, self.weights = rng, []
-        heads, width = self.pick([1, 2, 3]), self.pick([1, 3, 4, 8, 11, 17])
+        heads, width = self.pick([1, 2, 3]), self.pick([1, 2, 3, 4, 8, 11, 17, 32])
         self.sizes = [heads, width, heads * width]
         shapes = [(width,), (heads * width,), (heads, width), (heads, width, width), (width, heads)]
         self.states = [leaf("state", n, self.pick(shapes)) for n in range(self.pick([1, 2, 3]))]
@@ -71,7 +71,7 @@ class _Drawing:
         return graph.reshape(self.product(self.value(), math.prod(kept)), kept)
 
     def grow(self):
-        a, kind = self.value(), self.rng.integers(12)
+        a, kind = self.value(), self.rng.integers(13)
         axis = int(self.rng.integers(len(a.shape)))
         if kind == 0:
             return [self.pick(SMOOTH)(a) * leaf("constant", 0)]
@@ -95,6 +95,9 @@ class _Drawing:
             parts = [[graph.slice_(p, 0, g * n, g * n + n) for p in both] for g in range(3)]
             f, g, h = (self.pick(BINARY[:4])(*pair) for pair in parts)
             return [apply("sigmoid", f) * g + apply("tanh", h)]
+        if kind in (8, 9):  # a value that is needed both before and after a sum, as in a layer norm
+            b = self.pick(SMOOTH)(self.pick([a, *self.states]))
+            return [b - apply("tanh", graph.reduce("sum", b, [self.pick(range(len(b.shape)))]))]
         return [self.pick(BINARY)(a, self.shaped(a.shape))]
 
 
@@ -106,7 +109,7 @@ def random_step(rng, dtype):
     for old in drawing.states:
         other = graph.broadcast(drawing.shaped(old.shape), old.shape)
         new_states.append(drawing.pick([apply("tanh", other), old * 0.5 + other, other]))
-    outputs = drawing.pick([new_states[:1], new_states[::-1], [drawing.pool[-1]]])
+    outputs = drawing.pick([new_states[:1], new_states[::-1], drawing.pool[-1:], drawing.pool[-4:]])
     features, weights = drawing.x.size, tuple(drawing.weights)
     recurrent = 0 if weights else None
     return Step(

@@ -19,8 +19,8 @@ from keras_gates.framework import backends
 from keras_gates.framework.patching import author
 from keras_gates.framework.private import Tensor
 
-# Is handed each recurrent product's (first gate, operand, result), and returns the result to use.
-Listener = Callable[[int, Tensor, Tensor], Tensor]
+# Is handed each recurrent product's (gates, operand, result), and returns the result to use.
+Listener = Callable[[range, Tensor, Tensor], Tensor]
 Stepped = tuple[list[Tensor], list[Tensor]]  # the parts of the output, and the new states
 
 _OWN_WEIGHTS = (*WEIGHTS, "recurrent_bias")
@@ -163,7 +163,7 @@ class Recurrence:
             )
             operand = h * masks[first % len(masks)] if masks else h
             part = ops.matmul(operand, _columns(self.recurrent_kernel, columns))
-            part = listener(first, operand, part) if listener else part
+            part = listener(range(first, stop), operand, part) if listener else part
             bias = self.recurrent_bias
             parts.append(part if bias is None else part + _columns(bias, columns))
         return joined(parts)

@@ -36,7 +36,7 @@ _PULLBACKS: dict[str, Callable[..., Sequence[Node | None]]] = {
     "negative": lambda g, y, x: (-g,),
     "where": lambda g, y, test, a, b: (None, where(test, g, 0), where(test, 0, g)),
     "abs": lambda g, y, x: (g * where(x > 0, 1, where(x < 0, -1, x)),),
-    "sqrt": lambda g, y, x: (g * 0.5 / y,),
+    "sqrt": lambda g, y, x: (where(apply("equal", g, 0), 0, g * 0.5 / y),),  # even where y is 0
     "exp": lambda g, y, x: (g * y,),
     "expm1": lambda g, y, x: (g * apply("exp", x),),
     "log": lambda g, y, x: (g / x,),

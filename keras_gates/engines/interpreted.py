@@ -54,7 +54,8 @@ class Interpreted:
             listener = PRODUCT_LISTENER.get()
             if listener is None or band.weight != step.recurrent_kernel:
                 return value
-            return listener(band.start * gates // step.weights[band.weight][1], vector, value)
+            units = step.weights[band.weight][1] // gates
+            return listener(range(band.start // units, band.stop // units), vector, value)
 
         evaluate = Interpreter(step, self.weights, self.dropout, self.constants, ops, on_product)
 

@@ -11,7 +11,7 @@ from keras import ops, tree
 from keras_gates.cells.equations import Equations
 from keras_gates.cells.recurrence import joined, listening
 from keras_gates.engines.masks import as_shown, without_padding
-from keras_gates.engines.probes import by_gate, tap_product, tap_state
+from keras_gates.engines.probes import by_gate, product_taps, tap_state
 from keras_gates.engines.request import Request
 from keras_gates.engines.scan import Scan, ScanOutputs
 from keras_gates.framework import private
@@ -106,7 +106,7 @@ def _cut_step(step: Body, x: Tensor, cut: Tensor, states: Any) -> tuple[Tensor, 
 def _probed_step(step: Body, x: Tensor, probes: Tensor, states: Any) -> tuple[Tensor, Any]:
     columns = ops.unstack(probes, probes.shape[-1], axis=-1)
     of_gates = columns[len(tree.flatten(states)) :]
-    with listening(lambda gate, *tensors: tap_product(of_gates[gate % len(of_gates)], *tensors)):
+    with listening(product_taps(of_gates)):
         output, new = step(x, states)
     parts = tree.flatten(new)
     tapped = list(map(tap_state, parts, columns))

@@ -6,12 +6,14 @@ gradient norms in place of its gradient.
 
 import contextlib
 import contextvars
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import keras
 from keras import ops
 
+from keras_gates.cells.recurrence import Listener
 from keras_gates.engines.scan import Scan
 from keras_gates.framework.private import Tensor
 
@@ -58,9 +60,19 @@ def tap_state(state: Tensor, probe: Tensor) -> Tensor:
     return _tap(state, probe, [], lambda g: norm(g, tuple(range(1, len(g.shape)))))
 
 
-def tap_product(probe: Tensor, operand: Tensor, product: Tensor) -> Tensor:
-    """An example adds an outer product to the kernel's gradient, whose norm factorises."""
-    return _tap(product, probe, [operand], lambda g, operand: norm(operand) * norm(g))
+def product_taps(probes: list[Tensor]) -> Listener:
+    """For one step's recurrent products, given a probe for each gate or one for all."""
+    taken: set[int] = set()
+
+    def tap(gates: range, operand: Tensor, product: Tensor) -> Tensor:
+        # An example adds an outer product to the kernel's gradient, whose norm factorises. That of
+        # a sum of two doesn't, so a gate that takes its product twice has none.
+        factor = 1 if taken.isdisjoint(gates) else math.nan
+        taken.update(gates)
+        probe = probes[gates.start % len(probes)]
+        return _tap(product, probe, [operand], lambda g, h: norm(h) * norm(g) * factor)
+
+    return tap
 
 
 def by_gate(probe: Tensor, gates: int) -> Tensor:

@@ -52,7 +52,9 @@ def test_hooks_truncation_and_second_order_are_those_of_the_loop(kind):
             with kg.GradientTape(layer) as tape:
                 loss = score(layer(X[:, :5], training=True))
             size = sum(tf.reduce_sum(g**2) for g in tape.gradient(loss, layer.trainable_weights))
-        shares = [tape.shares] if layer.cell.recurrent_kernel is not None else []
+        shares = [tape.shares["rnn"]]
+        if layer.cell.recurrent_kernel is None or kind is rich_cells.RungeKutta:
+            assert np.isnan(shares.pop()).all()
         return tape.norms, shares, outer.gradient(size, layer.trainable_weights)
 
     assert_close(found("fused"), found("portable"), 2e-4)
@@ -74,6 +76,36 @@ def test_the_hooks_leave_out_a_cell_that_the_step_calls():
         return tape.shares
 
     assert_close(shares("portable"), shares("fused"))
+
+
+def test_a_length_of_zero_that_is_not_used_leaves_the_gradient_finite():
+    class Bounded(kg.Cell):
+        def update(self, x, r, state, w):
+            return x.h + r.h / ops.maximum(ops.sqrt(ops.sum(r.h**2, -1, keepdims=True)), 1.0)
+
+    both = (layer_of(Bounded, engine) for engine in ("fused", "portable"))
+    assert_close(*(outputs_and_gradients(layer, X[:, :3]) for layer in both))
+
+
+@pytest.mark.parametrize("units", [4, 8])
+def test_rows_shorter_than_a_vector_leave_their_neighbours_alone(units):
+    layer = kg.RNN(rich_cells.DeltaNet(units), engine="fused")
+    both = layer, keras.layers.RNN(layer.cell)
+    assert_close(*(outputs_and_gradients(one, X[:, :5]) for one in both), 1e-4)
+
+
+def test_a_scalar_weight_is_trained_under_xla():
+    class Scaled(kg.Cell):
+        def build(self, shape):
+            super().build(shape)
+            self.scale = self.add_weight(())
+
+        def update(self, x, r, state, w):
+            return self.scale * ops.tanh(x.h + r.h)
+
+    layer = layer_of(Scaled)
+    compiled = tf.function(lambda: outputs_and_gradients(layer, X), jit_compile=True)
+    assert_close(compiled(), outputs_and_gradients(keras.layers.RNN(layer.cell), X))
 
 
 def test_a_matrix_state_is_not_kept_for_each_step(monkeypatch):

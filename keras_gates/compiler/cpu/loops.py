@@ -194,7 +194,7 @@ class _Lowering:
         """What an earlier loop has worked out is stored there, rather than worked out again."""
         stored = (s.target for s in earlier.stores if s.value is value and not s.reduction)
         if (place := next(stored, None)) is None:
-            place = self.temporaries.new(earlier.shape)
+            place = self.temporaries.new(earlier.shape).over(earlier.shape)
             earlier.stores.append(Store(place, value))
         return graph.leaf("load", place)
 

@@ -56,7 +56,7 @@ def _custom_call(inputs: list[Tensor], shapes: list[Sizes], dtype: tf.DType) -> 
     """XLA knows every size once it compiles. An empty tensor's width tells it each result's."""
     with _registering:
         _register_handler()
-    full = [tf.stack([*map(_int64, shape)]) for shape in shapes]
+    full = [tf.convert_to_tensor([*map(_int64, shape)], tf.int64) for shape in shapes]
     carriers = [tf.zeros([_int64(0), tf.reduce_prod(shape)], dtype) for shape in full]
     types = [f"tensor<{'?x' * t.shape.rank}{_MLIR_TYPES[t.dtype]}>" for t in inputs]
     module = _module(types, _MLIR_TYPES[dtype], len(shapes))

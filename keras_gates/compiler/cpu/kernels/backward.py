@@ -4,6 +4,8 @@ The carry here is the gradient of the forward kernel's.
 """
 
 import dataclasses
+import itertools
+import math
 import operator
 
 from keras_gates.compiler.cpu.codegen.ir import I8, Code, Value
@@ -103,19 +105,20 @@ def _accumulate(chunk: Rows, backward: LoweredBackward) -> None:
 def _write_norms(row: Row, backward: LoweredBackward) -> None:
     """Of each state's gradient, and then of what the entry adds to the recurrent kernel's."""
     context, code, program = row.rows.context, row.rows.context.code, backward.program
-    parts = program.old[: len(program.step.new_states)]
+    step = program.step
+    parts = program.old[: len(step.new_states)]
     norms = code.array("norms") + context.source(row.row, row.step) * (len(parts) + 1)
     for index, part in enumerate(parts):
         norms[index] = norm(row[part], part.size)
-    # Products with other columns add to other entries. Those with the same count in full.
-    shares: dict[int, Value] = {}
-    for band, vector, gradient in program.stages.outers:
-        if band.weight == program.step.recurrent_kernel and "state" in vector.sources:
-            a, b = backward.given[vector], backward.given[gradient]
-            share = norm(row[a], a.size) * norm(row[b], b.size)  # of their outer product
-            shares[band.start] = share + shares.get(band.start, 0)
-    if shares:
-        listed = code.local_array(code.real, len(shares))
-        for index, share in enumerate(shares.values()):
-            listed[index] = share
-        norms[len(parts)] = norm(listed, len(shares)) if len(shares) > 1 else share
+    outers = sorted(
+        (outer for outer in program.stages.outers if outer.band.weight == step.recurrent_kernel),
+        key=lambda outer: outer.band.start,
+    )
+    if any(a.band.stop > b.band.start for a, b in itertools.pairwise(outers)):
+        norms[len(parts)] = code.constant(math.nan, code.real)  # their sum's norm doesn't factorise
+    elif outers := [outer for outer in outers if "state" in outer.vector.sources]:
+        shares = code.local_array(code.real, len(outers))
+        for index, outer in enumerate(outers):
+            a, b = backward.given[outer.vector], backward.given[outer.gradient]
+            shares[index] = norm(row[a], a.size) * norm(row[b], b.size)  # of their outer product
+        norms[len(parts)] = norm(shares, len(outers)) if len(outers) > 1 else shares[0]
