@@ -97,7 +97,8 @@ class _Drawing:
             return [apply("sigmoid", f) * g + apply("tanh", h)]
         if kind in (8, 9):  # a value that is needed both before and after a sum, as in a layer norm
             b = self.pick(SMOOTH)(self.pick([a, *self.states]))
-            return [b - apply("tanh", graph.reduce("sum", b, [self.pick(range(len(b.shape)))]))]
+            axis = self.pick(range(len(b.shape)))
+            return [b - apply("tanh", graph.reduce("sum", b, [axis]) / b.shape[axis])]
         return [self.pick(BINARY)(a, self.shaped(a.shape))]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_gates.errors import InputError
 from keras_gates.reach import examples as data
-from keras_gates.reach import features, heads
+from keras_gates.reach import features
 from keras_gates.reach.blocks import NOISE, Blocks
 from keras_gates.reach.context_curve import EDGE_PARTS, NEGLIGIBLE, SMOOTH, Context, crossings
 from keras_gates.reach.heads import Head
@@ -77,8 +77,6 @@ def affordable(subject: Subject) -> Subject:
 
 def context_of(swapper: Swapper) -> Context:
     subject = swapper.subject
-    if subject.sample[0].y is not None:
-        heads.require_loss(subject.model, list(subject.heads), subject.sample[0].y)
     blocks = Blocks.of(swapper)
     tallies = [_Tally(swapper, head, blocks) for head in subject.heads]
     tallies = [tally for tally in tallies if tally.window]

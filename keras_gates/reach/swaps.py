@@ -90,6 +90,8 @@ class Swapper:
 
     def __init__(self, subject: Subject, seed: int) -> None:
         self.subject, self.rng = subject, np.random.default_rng(seed)
+        if (y := subject.sample[0].y) is not None:
+            heads.require_loss(subject.model, list(subject.heads), y)
         self._lenders = [_Lender(subject, source) for source in subject.sources]
         lengths = np.array([lender.lengths for lender in self._lenders])
         self.lengths, self._able = lengths.max(axis=0), np.flatnonzero(lengths.min(axis=0))

@@ -154,3 +154,10 @@ def test_figures_show_the_measurements_and_keep_text_as_text():
     assert heat.axes[0].images[0].get_array().shape == (40, 3)
     for figure in (curves, shaded, heat, kg.plot_gates(diagnosis)):
         assert isinstance(figure, Figure) and figure._repr_png_().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("with_context", [True, False])
+def test_targets_need_a_loss(with_context):
+    model = keras.Sequential([keras.Input((4, 1)), kg.SimpleRNN(1)])
+    with pytest.raises(ValueError, match="needs a loss"):
+        kg.diagnose(model, normal(8, 4, 1), normal(8, 1), with_context=with_context)
