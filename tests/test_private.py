@@ -204,6 +204,13 @@ def test_variables_take_their_arithmetic_from_one_class():
     assert keras.Variable.assign is private.VARIABLE.assign
 
 
+def test_is_recording():
+    assert not private.is_recording()
+    for recorder in (tf.GradientTape(), tf.autodiff.ForwardAccumulator(X, X)):
+        with recorder:
+            assert private.is_recording()
+
+
 def test_forbid_saving(tmp_path):
     module = tf.Module()
     module.call = tf.function(lambda: private.forbid_saving("a reason") or X, input_signature=[])

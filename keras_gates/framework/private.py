@@ -259,6 +259,13 @@ def on_tape(tensors: list[Tensor]) -> bool:
     return record.should_record_backprop(tensors)
 
 
+def is_recording() -> bool:
+    """Whether any gradient tape or forward accumulator is at work in this thread."""
+    from tensorflow.python.eager import record
+
+    return record.could_possibly_record()
+
+
 def apart_from_forward_mode() -> contextlib.AbstractContextManager[None]:
     """Forward mode differentiates our backward pass, and meanwhile stops new tapes recording."""
     from tensorflow.python.eager import forwardprop_util

@@ -49,7 +49,7 @@ def apply(function: Function, primals: list[Tensor], fixed: list[Tensor]) -> lis
     # Asked now, since a gradient's graph doesn't always know that XLA will compile it.
     call = functools.partial(tensorflow_calls.call, for_xla=private.tracing_for_xla())
 
-    @tf.custom_gradient
+    @_with_gradient
     def forward(*primals: Tensor) -> tuple[list[Tensor], Gradient]:
         *outputs, residuals = call(function.forward(keep), [*primals, *fixed])
 
@@ -78,7 +78,7 @@ def _backward(
 ) -> list[Tensor]:
     """The wanted gradients. Their own gradient comes from redoing both passes on the reference."""
 
-    @tf.custom_gradient
+    @_with_gradient
     def backward(*tensors: Tensor) -> tuple[list[Tensor], Gradient]:
         own_primals, own_cotangents = [*tensors[: len(primals)]], [*tensors[len(primals) :]]
 
@@ -98,6 +98,13 @@ def _backward(
         return call(function.backward(wanted), inputs), gradient
 
     return backward(*primals, *cotangents)
+
+
+def _with_gradient(function: Callable[..., tuple[list[Tensor], Gradient]]) -> Gradient:
+    """`tf.custom_gradient`, which costs an eager op for each result even if nothing records."""
+    if tf.executing_eagerly() and not private.is_recording():
+        return lambda *tensors: function(*tensors)[0]
+    return tf.custom_gradient(function)
 
 
 def _dot(left: list[Tensor], right: list[Tensor]) -> Tensor:
