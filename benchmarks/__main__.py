@@ -8,7 +8,7 @@ SECTIONS = {
     section.__name__: section
     for section in (
         *(speed.design, speed.fit, speed.loop, speed.eager, speed.predict, speed.stream),
-        *(costs.rate, costs.hooks, costs.cells, costs.memory, costs.scale),
+        *(speed.backends, costs.rate, costs.hooks, costs.cells, costs.memory, costs.scale),
         *(costs.measuring, costs.pipeline),
     )
 }

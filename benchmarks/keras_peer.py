@@ -15,7 +15,7 @@ Rounds = Callable[[int], list[float]]  # seconds a batch, in each of so many rou
 
 
 def build(case: Case, peer: str, stateful: bool = False, any_length: bool = False) -> keras.Model:
-    if peer == "ours":
+    if peer.startswith("ours"):
         import keras_gates as library
     else:
         library = keras.layers
@@ -37,7 +37,7 @@ def build(case: Case, peer: str, stateful: bool = False, any_length: bool = Fals
     if case.variant == "stacked":
         layers.append(recurrent(sequences=True))
     model = keras.Sequential([*layers, recurrent(case.sequences), keras.layers.Dense(1)])
-    model.compile("adam", "mse", jit_compile=True if peer == "xla" else "auto")
+    model.compile("adam", "mse", jit_compile=True if peer.endswith("xla") else "auto")
     return model
 
 

@@ -46,6 +46,33 @@ def predict(seed: int) -> None:
     compare("`predict`", "predict", drawn(seed, 21), (*TRAINERS, "onnx"))
 
 
+def backends(seed: int) -> None:
+    """Our layers against stock ones, with the same backend and settings."""
+    settings = {
+        "TensorFlow XLA": ("tensorflow", "xla"),
+        "JAX": ("jax", ""),
+        "PyTorch": ("torch", ""),
+    }
+    processes = {name: peers.new_process(backend) for name, (backend, _) in settings.items()}
+    for interface in ("fit", "predict"):
+        report.heading("Against stock layers on the same backend", [f"`{interface}`", *settings])
+        ratios = []
+        for case in drawn(seed, 7):
+            took = [
+                [
+                    peers.submit(processes[name], "keras_peer", interface, case, peer).result()
+                    for peer in (f"ours {compiler}", f"stock {compiler}")
+                ]
+                for name, (_, compiler) in settings.items()
+            ]
+            ratios.append([stock / ours for ours, stock in took])
+            cells = (f"{report.times(s / o)} ({report.milliseconds(o)} ms)" for o, s in took)
+            report.row(case, *cells)
+        report.row("**geometric mean**", *map(report.mean_ratio, zip(*ratios, strict=True)))
+    for process in processes.values():
+        process.shutdown()
+
+
 def stream(seed: int) -> None:
     cases = [Case(c.cell, c.batch, 1, c.features, c.units) for c in drawn(seed, 6)]
     compare("One step at a time, with carried state", "stream", cases, (*TRAINERS, "onnx"))
