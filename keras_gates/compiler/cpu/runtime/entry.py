@@ -29,6 +29,7 @@ from keras_gates.compiler.cpu.runtime.routine import Routine, planned
 
 _PLANS = 512
 _HASH_FACTOR = 0x5851F42D4C957F2D
+_INVALID_ARGUMENT, _RESOURCE_EXHAUSTED = 3, 8  # kinds of error, in TensorFlow and XLA alike
 _INTERRUPTED = native.for_good(ctypes.c_char_p(b"keras-gates was interrupted while planning."))
 _NO_MEMORY = native.for_good(ctypes.c_char_p(b"keras-gates is out of memory."))
 
@@ -86,18 +87,18 @@ class Entry:
         buffer: Callable[[Value], Buffer],
         inputs: Value,
         results: Value | Callable[[Value, Struct, Value], None],
-        fail: Callable[[Value], None],
+        fail: Callable[[int, Value], None],
     ) -> None:
         """Run on `buffer(n)`, of which the first `inputs` are the key and the routine's inputs.
 
         `results` is the number of buffers that follow those. Or it is a function, and the results
-        are allocated here and handed to it: results(index, result, block). `fail(message)` reports
-        an error.
+        are allocated here and handed to it: results(index, result, block). An error goes to
+        `fail(kind, message)`.
         """
         count = inputs if callable(results) else inputs + results
         plan = self._claim(code, *_signature(code, buffer, inputs, count))
         with code.when(plan.error > 0):
-            fail(plan.error)
+            fail(_INVALID_ARGUMENT, plan.error)
         with code.when(plan.error.equals(0)):
             addresses = code.stack_words(FIRST_INPUT + inputs + plan.result_count)
             blocks = addresses + (FIRST_INPUT + inputs - 1)
@@ -115,7 +116,7 @@ class Entry:
             with code.when(has_memory.value):
                 code.invoke(self._lead, plan.commands, plan.threads, addresses)
             with code.when(~has_memory.value):
-                fail(code.word(_NO_MEMORY))
+                fail(_RESOURCE_EXHAUSTED, code.word(_NO_MEMORY))
             code.invoke(self.give_back, addresses[SCRATCH])
             if callable(results):
                 with code.loop(plan.result_count) as n, code.when(blocks[n] > 0):

@@ -11,7 +11,6 @@ from keras_gates.compiler.cpu.runtime.native import CFunction, Struct
 OP_TYPE = "KerasGates"
 
 _DTYPES = {1: "float32", 2: "float64", 10: "bool"}
-_INVALID_ARGUMENT = 3
 
 
 def register(library: ctypes.CDLL) -> None:
@@ -51,8 +50,8 @@ def _emit_compute(target: Target, library: ctypes.CDLL, entry: Entry) -> CFuncti
             code.invoke(library.TF_TensorData, tensors[n]),
         )
 
-    def fail(message: Value) -> None:
-        code.invoke(library.TF_SetStatus, status, _INVALID_ARGUMENT, message)
+    def fail(kind: int, message: Value) -> None:
+        code.invoke(library.TF_SetStatus, status, kind, message)
         code.invoke(library.TF_OpKernelContext_Failure, context, status)
 
     def hand_over(index: Value, result: Struct, block: Value) -> None:

@@ -16,7 +16,7 @@ from keras_gates.compiler.cpu.runtime.native import CFunction, Struct, Word, wor
 CALL_TARGET = "keras_gates"
 
 _DTYPES = {1: "bool", 11: "float32", 12: "float64"}
-_METADATA_EXTENSION, _INVALID_ARGUMENT = 1, 3
+_METADATA_EXTENSION = 1
 _HEAD = words("struct_size", "extension_start")
 _Int = ctypes.c_int32
 
@@ -112,11 +112,9 @@ def _emit_handler(target: Target, entry: Entry) -> CFunction:
         found = Struct(_Buffer, code.pointer(table)[n])
         return Buffer(found.dtype, found.rank, code.pointer(found.dims).__getitem__, found.data)
 
-    def fail(message: Value) -> None:
+    def fail(kind: int, message: Value) -> None:
         size = ctypes.sizeof(_ErrorArguments)
-        error = code.stack_struct(
-            _ErrorArguments, struct_size=size, message=message, code=_INVALID_ARGUMENT
-        )
+        error = code.stack_struct(_ErrorArguments, struct_size=size, message=message, code=kind)
         code.result.value = code.invoke(Struct(_Api, frame.api).error_create, error)
 
     with code.when(extension.address > 0), code.when(extension.type.equals(_METADATA_EXTENSION)):
