@@ -116,6 +116,20 @@ def loopback_only():
 
 
 @pytest.fixture
+def poisoned_memory(monkeypatch):
+    """Memory that the kernels read unwritten gives NaN."""
+    from keras_gates.compiler.cpu.runtime import memory
+
+    empty = memory.empty
+
+    def poisoned(shape, dtype):
+        (array := empty(shape, dtype)).reshape(-1).view("uint8").fill(255)
+        return array
+
+    monkeypatch.setattr(memory, "empty", poisoned)
+
+
+@pytest.fixture
 def workdir(tmp_path, monkeypatch):
     """A fresh working directory, and so a fresh MLflow store."""
     monkeypatch.chdir(tmp_path)

@@ -10,22 +10,15 @@ import random_steps
 from keras_gates.compiler.cpu import planner, residuals
 from keras_gates.compiler.cpu.codegen import target
 from keras_gates.compiler.cpu.routines import BackwardRoutine, ForwardRoutine
-from keras_gates.compiler.cpu.runtime import memory, routine
+from keras_gates.compiler.cpu.runtime import routine
 from keras_gates.compiler.cpu.signature import Operands, Signature
 
 GRAPHS = int(os.environ.get("KERAS_GATES_RANDOM_GRAPHS", 40))
 
 
 @pytest.fixture(autouse=True)
-def small_work_is_split(monkeypatch):
-    """Over threads and into chunks. Memory that is read unwritten gives NaN."""
-    empty = memory.empty
-
-    def poisoned(shape, dtype):
-        (array := empty(shape, dtype)).reshape(-1).view("uint8").fill(255)
-        return array
-
-    monkeypatch.setattr(memory, "empty", poisoned)
+def small_work_is_split(monkeypatch, poisoned_memory):
+    """Over threads and into chunks."""
     monkeypatch.setattr(planner, "_THREAD_COST", 1)
     monkeypatch.setattr(planner, "_CHUNK_ENTRIES", 7)
     monkeypatch.setattr(residuals, "_SHORTEST_SEGMENT", 1)

@@ -19,7 +19,7 @@ from support import (
 
 import keras_gates as kg
 from keras_gates.compiler.cpu import planner
-from keras_gates.compiler.cpu.runtime import memory, threads
+from keras_gates.compiler.cpu.runtime import threads
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")  # of stock layers
 
@@ -32,15 +32,8 @@ def masks(draw, batch, length):
 
 
 @pytest.fixture
-def three_threads(monkeypatch):
-    """Small inputs are split too, and unevenly. Memory that is read unwritten gives NaN."""
-    empty = memory.empty
-
-    def poisoned(shape, dtype):
-        (array := empty(shape, dtype)).reshape(-1).view("uint8").fill(255)
-        return array
-
-    monkeypatch.setattr(memory, "empty", poisoned)
+def three_threads(monkeypatch, poisoned_memory):
+    """Small inputs are split too, and unevenly."""
     monkeypatch.setattr(threads, "allowance", lambda limit: 3)
     monkeypatch.setattr(planner, "_THREAD_COST", 1)
 

@@ -17,9 +17,9 @@ from keras_gates.compiler.cpu.codegen import jit
 from keras_gates.compiler.cpu.codegen.jit import Kernel
 from keras_gates.compiler.cpu.codegen.target import Target
 from keras_gates.compiler.cpu.kernels.moves import emit_copy
+from keras_gates.compiler.cpu.layout import round_up
 from keras_gates.compiler.cpu.runtime import memory, queue
-
-Shape = tuple[int, ...]
+from keras_gates.compiler.graph import Shape
 
 INTEGER, SCRATCH, FIRST_INPUT = range(3)
 
@@ -89,7 +89,7 @@ class CommandBuffer:
         view = BufferView(
             SCRATCH, self.scratch_bytes, rows, columns, columns, itemsize or self.itemsize
         )
-        self.scratch_bytes += memory.round_up(rows * columns * view.itemsize, memory.ALIGNMENT)
+        self.scratch_bytes += round_up(rows * columns * view.itemsize, memory.ALIGNMENT)
         return view
 
     def stage(self, tasks: Iterable[Commands]) -> None:

@@ -33,10 +33,6 @@ class _Header(ctypes.Structure):
     _fields_ = native.words("allocation", "size")
 
 
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
-
-
 def empty(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     """An array that a framework can adopt without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
